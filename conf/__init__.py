@@ -1,0 +1,1 @@
+"""Hydra's configuration: one YAML file for each choice, and their schema. No torch here."""

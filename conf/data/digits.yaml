@@ -1,0 +1,10 @@
+# @package _global_
+# 1,797 handwritten digits, 8×8, bundled with scikit-learn
+defaults:
+  - /schema/data@data
+
+data:
+  name: digits
+  batch_size: 32
+trainer:
+  max_epochs: 20

@@ -1,0 +1,2 @@
+# Norms of every step, and 20 histograms a run
+enabled: true

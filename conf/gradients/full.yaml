@@ -1,0 +1,3 @@
+# As many points and histograms as TensorBoard shows
+points: 990
+histograms: 490

@@ -1,0 +1,2 @@
+# No gradient tracking
+enabled: false

@@ -1,0 +1,65 @@
+"""Runs a function under Hydra, once or for each job of a sweep, with checked settings."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, cast
+from unittest.mock import patch
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from handgrad.conf.mistakes import explain, refuse_added_keys
+from handgrad.conf.overrides import protect
+from handgrad.conf.schema import SCHEMAS, Config
+from handgrad.errors import UserError
+
+
+def launch(
+    task: Callable[[DictConfig], Any],
+    words: list[str],
+    sweep_folder: Callable[[str | None], Path] | None = None,
+) -> None:
+    """`words` are Hydra's command line. `sweep_folder(run_dir)` makes a sweep's folder."""
+    store = ConfigStore.instance()
+    for name, schema in {"config": Config, **SCHEMAS["model"], **SCHEMAS["data"]}.items():
+        store.store(group="schema", name=name, node=schema)
+
+    def claim(run_dir: str | None) -> str:
+        if sweep_folder is None:
+            raise UserError("only `handgrad train` runs sweeps: leave out -m")
+        return str(sweep_folder(run_dir))
+
+    OmegaConf.register_new_resolver("sweep_folder", claim, use_cache=True, replace=True)
+    sweep = bool({"-m", "--multirun"} & set(words))
+    words = [protect(word, sweep) for word in words if word not in ("-m", "--multirun")]
+    argv = ["handgrad", *words, *(["--multirun"] if sweep else [])]  # Hydra wants flags together
+    main = hydra.main("pkg://handgrad.conf", "config", version_base="1.3")(task)
+    try:
+        # Without HYDRA_FULL_ERROR, Hydra prints errors its own way and exits.
+        with patch.object(sys, "argv", argv), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
+            main()
+    except (HydraException, OmegaConfBaseException, MissingConfigException) as error:
+        raise explain(error) from error
+    except YAMLError as error:
+        raise UserError(f"not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def checked(config: DictConfig) -> Config:
+    """The settings as plain objects, with `model` and `data` as dictionaries."""
+    refuse_added_keys(config)
+    for group in ("model", "data"):
+        if not isinstance(config.get(group), DictConfig) or "name" not in config[group]:
+            raise UserError(f"no {group} is chosen: add {group}=NAME, from `handgrad list`")
+    values = cast(
+        dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    )
+    groups: dict[str, Any] = {
+        name: OmegaConf.to_object(config[name]) for name in ("optimizer", "trainer", "gradients")
+    }
+    return Config(**values | groups)

@@ -1,0 +1,5 @@
+# Gated recurrent unit, 64 units
+defaults:
+  - /schema/gru@_here_
+
+name: gru

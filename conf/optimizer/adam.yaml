@@ -1,0 +1,2 @@
+# Adam; weight_decay is an L2 penalty
+name: adam

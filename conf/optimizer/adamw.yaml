@@ -1,0 +1,3 @@
+# Adam with decoupled weight decay
+name: adamw
+weight_decay: 0.01

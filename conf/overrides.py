@@ -1,0 +1,55 @@
+"""Command-line words on their way to Hydra's override grammar."""
+
+import re
+from pathlib import Path
+
+import yaml
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.types import RunMode
+
+PATH_KEYS = ("run_dir", "data.root")
+TEXT_KEYS = (*PATH_KEYS, "name")
+
+
+def protect(word: str, sweep: bool) -> str:
+    """Quote a path or name, so that Hydra takes it as the shell handed it over.
+
+    Unquoted, `café`, `~/x` and `a(1)` are syntax errors, `a,b` is a sweep and `2024.10` a number.
+    """
+    prefixed_key, _, value = word.partition("=")
+    key = prefixed_key.lstrip("+")
+    already_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    if key not in TEXT_KEYS or "=" not in word or value == "null" or already_quoted:
+        return word
+    several = sweep and key != "run_dir" and not Path(value).expanduser().exists()
+    return f"{prefixed_key}={','.join(map(_quoted, value.split(',') if several else [value]))}"
+
+
+def _quoted(text: str) -> str:
+    no_interpolation = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    return QuotedString(no_interpolation, Quote.single).with_quotes()
+
+
+def sweep_job(record: str) -> tuple[Path, int, dict[str, str]] | None:
+    """Inside a sweep: its folder, this job's number, and this job's values of the swept keys.
+
+    `record` names the file in which Hydra saved the whole sweep.
+    """
+    hydra = HydraConfig.get()
+    if hydra.mode != RunMode.MULTIRUN:
+        return None
+    folder, parser = Path(hydra.sweep.dir), OverridesParser.create()
+    whole = yaml.safe_load((folder / record).read_bytes())["hydra"]
+    words = [f"{key}={values}" for key, values in (whole["sweeper"].get("params") or {}).items()]
+    asked = parser.parse_overrides([*words, *whole["overrides"]["task"]])
+    is_swept = {override.key_or_group: override.is_sweep_override() for override in asked}
+    own = parser.parse_overrides(list(hydra.overrides.task))
+    swept = {o.key_or_group: _shown(o) for o in own if is_swept.get(o.key_or_group, True)}
+    return folder, int(hydra.job.num), swept
+
+
+def _shown(override: Override) -> str:
+    value = override.value()
+    return value if isinstance(value, str) else override.get_value_element_as_str()

@@ -1,0 +1,2 @@
+# A CUDA GPU, or an error if there is none
+accelerator: gpu

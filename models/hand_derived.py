@@ -1,0 +1,30 @@
+"""What a hand-derived backward pass cannot do. It gives first derivatives, in reverse mode."""
+
+import torch
+from torch.autograd import forward_ad
+
+
+def under_transform() -> bool:
+    """Whether torch.func, forward-mode differentiation or a tracer must see each operation."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+    )
+
+
+def refuse_transforms(engine: str) -> None:
+    if under_transform():
+        raise RuntimeError(
+            f"engine={engine!r} does not support torch.func, forward-mode gradients or tracing: "
+            "use engine='autograd'"
+        )
+
+
+def refuse_double_backward(engine: str) -> None:
+    """Call this inside a backward pass, where gradients are on only under create_graph=True."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"engine={engine!r} does not support double backward (create_graph=True): "
+            "use engine='autograd'"
+        )

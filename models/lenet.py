@@ -1,0 +1,97 @@
+"""LeNet: convolutions and poolings find features, and an MLP classifies them."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+
+from handgrad.errors import UserError, choose, require_positive
+from handgrad.models.initialisation import initialise_
+from handgrad.models.layers import ACTIVATIONS, POOLINGS, BatchNorm, Conv2d
+from handgrad.models.mlp import MLP
+from handgrad.models.registry import MODELS, Shape
+
+LENET5_SIDE = 32  # the image size that LeNet-5 was drawn for
+SMALLEST_SIDE = 28  # padding makes this 32; `model=lenet` enlarges anything smaller
+
+
+class LeNet(nn.Module):
+    """By default LeNet-5's shape, with its 61,706 parameters, for 28×28 or 32×32 grey images.
+
+    Each entry of `channels` adds a convolution, an activation and a 2×2 pooling. The first
+    convolution pads small images towards 32×32. Dropout acts in the fully connected layers.
+    """
+
+    def __init__(
+        self,
+        input_shape: Shape = (1, 28, 28),
+        output_size: int = 10,
+        *,
+        channels: Sequence[int] = (6, 16),
+        kernel_size: int = 5,
+        hidden_sizes: Sequence[int] = (120, 84),
+        pooling: str = "max",
+        activation: str = "relu",
+        init: str = "kaiming",
+        batch_norm: bool = False,
+        dropout: float = 0.0,
+        engine: str = "auto",
+    ) -> None:
+        super().__init__()
+        require_positive(channels=min(channels, default=0), kernel_size=kernel_size)
+        colours, height, width = input_shape
+        padding = min(kernel_size // 2, max(LENET5_SIDE - min(height, width), 0) // 2)
+        self.features = nn.Sequential()
+        for stage, (maps_in, maps) in enumerate(pairwise([colours, *channels]), start=1):
+            height = (height + 2 * padding - kernel_size + 1) // 2
+            width = (width + 2 * padding - kernel_size + 1) // 2
+            if min(height, width) < 1:
+                raise UserError(
+                    f"LeNet with {kernel_size}×{kernel_size} kernels leaves nothing of a "
+                    f"{input_shape[1]}×{input_shape[2]} image at stage {stage} of {len(channels)}: "
+                    "lower kernel_size or shorten channels"
+                )
+            conv = Conv2d(
+                maps_in, maps, kernel_size, padding=padding, bias=not batch_norm, engine=engine
+            )
+            initialise_(conv.weight, conv.bias, init)
+            layers: dict[str, nn.Module] = {"conv": conv}
+            if batch_norm:
+                layers["norm"] = BatchNorm(maps, engine=engine)
+            layers["activation"] = choose("activation", activation, ACTIVATIONS)(engine=engine)
+            layers["pool"] = choose("pooling", pooling, POOLINGS)(2, engine=engine)
+            for name, layer in layers.items():
+                self.features.add_module(f"{name}{stage}", layer)
+            padding = 0
+        self.classifier = MLP(
+            channels[-1] * height * width,
+            hidden_sizes,
+            output_size,
+            activation=activation,
+            init=init,
+            batch_norm=batch_norm,
+            dropout=dropout,
+            engine=engine,
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        maps = self.features(x)  # (batch, channels, height, width)
+        return self.classifier(maps)  # (batch, output)
+
+
+@MODELS.register("lenet")
+def build(input_shape: Shape, output_size: int, **options: Any) -> nn.Module:
+    if len(input_shape) != 3:
+        raise UserError(
+            f"lenet needs images (channels, height, width), and this data's shape is "
+            f"{input_shape}: try model=mlp"
+        )
+    colours, *sides = input_shape
+    if min(sides) >= SMALLEST_SIDE:
+        return LeNet(input_shape, output_size, **options)
+    height, width = (side * SMALLEST_SIDE // min(sides) for side in sides)
+    enlarge = nn.Upsample((height, width), mode="bilinear")
+    lenet = LeNet((colours, height, width), output_size, **options)
+    return nn.Sequential(OrderedDict(enlarge=enlarge, lenet=lenet))

@@ -1,0 +1,1 @@
+"""Recurrent cells: their equations, and the driver that makes layers of them."""

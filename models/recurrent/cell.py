@@ -1,0 +1,53 @@
+"""torch.nn's interface for a single time step, for any cell."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from handgrad.models.recurrent.module import RecurrentModule, State
+from handgrad.models.recurrent.steps import Steps
+
+
+class RecurrentCell(RecurrentModule):
+    """Subclass this and set `equations`. The arguments are `torch.nn.LSTMCell`'s, and the two
+    that `RecurrentLayer` adds.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        engine: str = "auto",
+        learn_initial_state: bool = False,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, engine, learn_initial_state)
+        self.add_weights("", input_size, device, dtype)
+        if not bias:
+            self.register_parameter("bias_ih", None)
+            self.register_parameter("bias_hh", None)
+        self.reset_parameters()
+
+    def forward(self, input: Tensor, hx: State | None = None) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(RecurrentCell.forward)(self, input, hx)
+        given = () if hx is None else hx if isinstance(hx, tuple | list) else (hx,)
+        for tensor in (input, *given):
+            if tensor.dim() not in (1, 2):
+                raise ValueError(
+                    f"{self._get_name()}: expected 1-D or 2-D input and state, got {tensor.dim()}-D"
+                )
+        self.check_features(input)
+        states = None if hx is None else self.check_state(hx, input.shape[:-1])
+        batched = input.dim() == 2
+        if not batched:
+            input, states = input[None], states and tuple(state[None] for state in states)
+        _, states = self.run("", input, Steps(np.array([len(input)])), states)
+        if not batched:
+            states = tuple(state[0] for state in states)
+        return states[0] if len(states) == 1 else states

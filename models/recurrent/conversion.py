@@ -1,0 +1,79 @@
+"""Swap torch.nn's recurrent layers for handgrad's, and back, inside any model."""
+
+import warnings
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+from torch import nn
+
+from handgrad.errors import UserError
+from handgrad.models.recurrent.gru import GRU, GRUCell
+from handgrad.models.recurrent.lstm import LSTM, LSTMCell
+from handgrad.models.recurrent.module import RecurrentModule
+from handgrad.models.recurrent.rnn import RNN, RNNCell
+
+OURS: dict[object, type[RecurrentModule]] = {
+    ours.twin: ours for ours in (RNN, GRU, LSTM, RNNCell, GRUCell, LSTMCell)
+}
+OPTIONS = ("num_layers", "nonlinearity", "bias", "batch_first", "dropout", "bidirectional")
+
+
+def convert(model: nn.Module, engine: str = "auto") -> Any:
+    """Replace every torch.nn recurrent layer and cell in `model`, in place, and return the model.
+
+    The new layers hold the same Parameter objects and hooks, so an optimizer carries on. If
+    `model` is itself such a layer, it stays as it is and the result is its replacement.
+    """
+
+    def replace(module: nn.Module) -> nn.Module:
+        if type(module) in OURS:
+            return _rebuild(module, OURS[type(module)], engine=engine)
+        if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+            message = f"convert left {type(module).__name__} alone: a subclass has its own code"
+            warnings.warn(message, stacklevel=1)
+        return module
+
+    return _replace_all(model, replace, {})
+
+
+def revert(model: nn.Module) -> Any:
+    """The way back from `convert`. Refuses, changing nothing, if torch.nn lacks an equal layer."""
+    for module in model.modules():
+        if isinstance(module, RecurrentModule):
+            if module.learn_initial_state:
+                raise UserError("torch.nn's recurrent layers have no learned initial state")
+            if (
+                type(module) not in OURS.values()
+                or getattr(module, "nonlinearity", "") == "identity"
+            ):
+                raise UserError(f"torch.nn has no equal of {module}")
+
+    def replace(module: nn.Module) -> nn.Module:
+        ours = isinstance(module, RecurrentModule)
+        return _rebuild(module, module.twin) if ours else module  # type: ignore[arg-type]
+
+    return _replace_all(model, replace, {})
+
+
+def _replace_all(
+    module: nn.Module, replace: Callable[[nn.Module], nn.Module], done: dict[nn.Module, nn.Module]
+) -> nn.Module:
+    """`done` keeps a layer that is used in two places one layer."""
+    if module not in done:
+        done[module] = new = replace(module)
+        for name, child in new._modules.items():
+            if child is not None:
+                new._modules[name] = _replace_all(child, replace, done)
+    return done[module]
+
+
+def _rebuild(old: nn.Module, kind: type[nn.Module], **extra: Any) -> nn.Module:
+    options = {name: getattr(old, name) for name in OPTIONS if hasattr(old, name)}
+    if getattr(old, "proj_size", 0):
+        options["proj_size"] = old.proj_size
+    with warnings.catch_warnings(action="ignore"):  # the old layer gave them when it was made
+        new = kind(old.input_size, old.hidden_size, **options, **extra, device="meta")
+    for name in vars(nn.Module()):  # parameters, buffers, hooks and the training flag
+        vars(new)[name] = copy(vars(old)[name])
+    return new

@@ -1,0 +1,71 @@
+"""Hands an engine's own backward pass to autograd."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from handgrad.models.hand_derived import refuse_double_backward
+from handgrad.models.recurrent.engines import autograd
+from handgrad.models.recurrent.engines.job import Engine, Job, Operands, Outcome
+
+
+def run(engine: Engine, job: Job, operands: Operands) -> Outcome:
+    flat = operands.flat()
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in flat):
+        output, *final = _ThroughTime.apply(engine, job, *flat)
+        return Outcome(output, tuple(final))
+    return engine.forward(job, operands, keep=False)
+
+
+class _ThroughTime(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, engine: Engine, job: Job, *flat: Any) -> tuple[Tensor, ...]:
+        operands = Operands.from_flat(flat, len(job.equations.states))
+        output, final, kept = engine.forward(job, operands, keep=True)
+        ctx.engine, ctx.job, ctx.output_shape = engine, job, output.shape
+        ctx.save_for_backward(*flat, *kept)  # not the output, which callers may edit in place
+        ctx.set_materialize_grads(False)
+        return output, *final
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
+        job, needed, saved = ctx.job, ctx.needs_input_grad[2:], ctx.saved_tensors
+        operands = Operands.from_flat(saved[: len(needed)], len(job.equations.states))
+        shapes = [ctx.output_shape, *(state.shape for state in operands.initial)]
+        d_output, *d_final = (
+            operands.initial[0].new_zeros(()).expand(shape) if gradient is None else gradient
+            for gradient, shape in zip(incoming, shapes, strict=True)
+        )
+        with without_autocast(operands.x.device):
+            if job.engine == "auto" and torch.is_grad_enabled():
+                return None, None, *_differentiable(job, operands, needed, [d_output, *d_final])
+            refuse_double_backward(job.engine)
+            kept = saved[len(needed) :]
+            gradients = ctx.engine.backward(job, operands, kept, d_output, d_final).flat()
+        return None, None, *(g if need else None for g, need in zip(gradients, needed, strict=True))
+
+
+def _differentiable(
+    job: Job, operands: Operands, needed: tuple[bool, ...], incoming: list[Tensor]
+) -> list[Tensor | None]:
+    """For create_graph=True: run the steps again, this time where autograd sees them."""
+    operands = operands.map(lambda tensor: tensor.view_as(tensor))  # apart, even if tied
+    output, final, _ = autograd.run(job, operands)
+    wanted = [tensor for tensor, need in zip(operands.flat(), needed, strict=True) if need]
+    found = iter(
+        torch.autograd.grad(
+            [output, *final], wanted, incoming, create_graph=True, allow_unused=True
+        )
+    )
+    return [next(found) if need else None for need in needed]
+
+
+def autocasting(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """The engines choose their own precision."""
+    return torch.autocast(device.type, enabled=False) if autocasting(device) else nullcontext()

@@ -1,0 +1,71 @@
+"""What an engine is given: one direction of one layer, over one batch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from handgrad.models.recurrent.equations import Equations
+from handgrad.models.recurrent.steps import Steps
+
+
+class Operands(NamedTuple):
+    """Everything that has a gradient. A backward pass returns those gradients in the same form."""
+
+    x: Tensor  # (rows, input)
+    W_ih: Tensor  # (gates · hidden, input)
+    W_hh: Tensor  # (gates · hidden, size of h)
+    b_ih: Tensor | None  # (gates · hidden,)
+    b_hh: Tensor | None
+    W_hr: Tensor | None  # (size of h, hidden), the projection
+    per_unit: tuple[Tensor, ...]  # (hidden,) for each of the cell's own parameters
+    initial: tuple[Tensor, ...]  # (batch, size) for each state
+
+    def flat(self) -> tuple[Any, ...]:
+        return *self[:6], *self.per_unit, *self.initial
+
+    @staticmethod
+    def from_flat(flat: Sequence[Any], states: int) -> "Operands":
+        return Operands._make((*flat[:6], tuple(flat[6:-states]), tuple(flat[-states:])))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Operands":
+        flat = [None if tensor is None else function(tensor) for tensor in self.flat()]
+        return Operands.from_flat(flat, len(self.initial))
+
+
+class Recorder(Protocol):
+    """Where an engine reports to `trace`. Both methods take one (rows, size) tensor a state."""
+
+    def forward(self, job: "Job", operands: Operands, states: Sequence[Tensor]) -> None:
+        """The states after each step."""
+
+    def backward(self, incoming: Sequence[Tensor]) -> None:
+        """The gradient that reached those states from outside the step that made them."""
+
+
+class Job(NamedTuple):
+    equations: Equations
+    steps: Steps
+    engine: str  # the one asked for, which may be "auto"
+    recorder: Recorder | None
+
+
+class Outcome(NamedTuple):
+    output: Tensor  # (rows, size of h)
+    final: tuple[Tensor, ...]  # each sequence's states after its own last step
+    kept: tuple[Tensor, ...] = ()  # for the engine's backward pass
+
+
+class Engine(Protocol):
+    """A time loop with a hand-derived backward pass. Each such engine is a module."""
+
+    def forward(self, job: Job, operands: Operands, keep: bool) -> Outcome: ...
+
+    def backward(
+        self,
+        job: Job,
+        operands: Operands,
+        kept: Sequence[Tensor],
+        d_output: Tensor,
+        d_final: Sequence[Tensor],
+    ) -> Operands: ...

@@ -1,0 +1,75 @@
+"""engine="manual": backpropagation through time, written out.
+
+This is the reference for the derivation in docs/derivations.md. `dv` means ∂L/∂v.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from handgrad.models.recurrent.engines.job import Job, Operands, Outcome
+from handgrad.models.recurrent.engines.loop import joined, running, unroll, updated
+
+
+def _kept_names(job: Job, operands: Operands) -> list[str]:
+    """What step_backward reads, and what the products' own derivatives read."""
+    products = ["h_prev"] if operands.W_hr is None else ["h_prev", "h"]
+    return list(dict.fromkeys([*job.equations.remembered, *products]))
+
+
+def forward(job: Job, operands: Operands, keep: bool) -> Outcome:
+    return unroll(job, operands, _kept_names(job, operands) if keep else ())
+
+
+def backward(
+    job: Job,
+    operands: Operands,
+    kept: Sequence[Tensor],
+    d_output: Tensor,
+    d_final: Sequence[Tensor],
+) -> Operands:
+    equations, steps = job.equations, job.steps
+    x, W_ih, W_hh, b_ih, _, W_hr, per_unit, _ = operands
+    values = dict(zip(_kept_names(job, operands), kept, strict=True))
+    values_at = {name: steps.split(rows) for name, rows in values.items()}
+    d_output_at = steps.split(d_output)
+    incoming_at, d_arguments_at = [], []
+
+    d_state = tuple(d_final)  # a sequence's rows wait here until the loop reaches its last step
+    for t in reversed(range(steps.count)):
+        dh, *d_others = running(d_state, len(d_output_at[t]))
+        dh = dh + d_output_at[t]  # h fed the next step, and it was this step's output
+        incoming_at.append([dh, *d_others])
+        if W_hr is not None:
+            dh = dh @ W_hr  # back through the projection
+        known = {name: rows[t] for name, rows in values_at.items()}
+        known.update(zip(equations.incoming, [dh, *d_others], strict=True))
+        known.update(zip(equations.parameters, per_unit, strict=True))
+        d = equations.backward(known)
+        dax_t = torch.cat([d[name] for name in equations.input_terms], dim=1)
+        dah_t = dax_t
+        if equations.separate:
+            dah_t = torch.cat([d[name] for name in equations.recurrent_terms], dim=1)
+        dh_prev = dah_t @ W_hh  # one more factor W_hh for each step back in time
+        if "h_prev" in d:
+            dh_prev = dh_prev + d["h_prev"]
+        d_others = [d[s] if s in d else torch.zeros_like(dh) for s in equations.previous[1:]]
+        d_state = updated(d_state, [dh_prev, *d_others])
+        d_arguments_at.append([dax_t, dah_t, *(d[name] for name in equations.parameters)])
+
+    # Every step used the same weights, so their gradients are sums over all rows.
+    dax, dah, *d_per_unit = joined(d_arguments_at[::-1])  # (rows, gates · hidden)
+    incoming = joined(incoming_at[::-1]) if job.recorder or W_hr is not None else ()
+    if job.recorder:
+        job.recorder.backward(incoming)
+    return Operands(
+        x=dax @ W_ih,
+        W_ih=dax.T @ x,
+        W_hh=dah.T @ values["h_prev"],
+        b_ih=None if b_ih is None else dax.sum(0),
+        b_hh=None if b_ih is None else dah.sum(0),
+        W_hr=None if W_hr is None else incoming[0].T @ values["h"],
+        per_unit=tuple(rows.sum(0) for rows in d_per_unit),
+        initial=d_state,
+    )

@@ -1,0 +1,42 @@
+"""A model layer by layer, found by passing one example through it."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from handgrad.models.receptive import receptive_field
+from handgrad.models.registry import Shape
+
+
+class LayerSummary(NamedTuple):
+    name: str
+    kind: str
+    shape: Shape  # of its output, for one example
+    parameters: int
+    field: tuple[int, ...]  # empty unless it is a convolution or pooling
+
+
+@torch.no_grad()
+def summarise(model: nn.Module, input_shape: Shape) -> list[LayerSummary]:
+    """The innermost layers in the order that they run. Leaves the model in evaluation mode."""
+    fields, layers = receptive_field(model), []
+
+    def note(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        shape = tuple((output[0] if isinstance(output, tuple) else output).shape[1:])
+        parameters = sum(parameter.numel() for parameter in layer.parameters())
+        layers.append(
+            LayerSummary(name, type(layer).__name__, shape, parameters, fields.get(name, ()))
+        )
+
+    innermost = [
+        (name, layer)
+        for name, layer in model.named_modules()
+        if not any(True for _ in layer.children())
+    ]
+    hooks = [layer.register_forward_hook(partial(note, name)) for name, layer in innermost]
+    model.eval()(torch.zeros(1, *input_shape))
+    for hook in hooks:
+        hook.remove()
+    return layers

@@ -1,0 +1,37 @@
+"""handgrad describe: each layer's output shape, parameters and receptive field."""
+
+import sys
+
+from omegaconf import DictConfig
+
+from handgrad.conf.launch import checked, launch
+from handgrad.scripts.main import main
+from handgrad.scripts.output import print_table
+
+
+def describe(settings: DictConfig) -> None:
+    config = checked(settings)
+    from handgrad.models.summary import summarise
+    from handgrad.training.assembly import assemble
+
+    data, task = assemble(config)
+    sizes = ", ".join(f"{len(part.x):,} {name}" for name, part in data.parts.items())
+    print(f"{config.model['name']} on {config.data['name']} ({data.task}; {sizes})\n")
+    rows = [["input", "", _size(data.input_shape), "", ""]]
+    for layer in summarise(task.model, data.input_shape):
+        parameters = f"{layer.parameters:,}" if layer.parameters else ""
+        rows.append([layer.name, layer.kind, _size(layer.shape), parameters, _size(layer.field)])
+    rows.append(["total", "", "", f"{sum(p.numel() for p in task.parameters()):,}", ""])
+    print_table(["layer", "kind", "output", "parameters", "receptive field"], rows, text_columns=2)
+
+
+def _size(shape: tuple[int, ...]) -> str:
+    return "×".join(map(str, shape))
+
+
+def run(words: list[str]) -> None:
+    launch(describe, words)
+
+
+if __name__ == "__main__":
+    main(["describe", *sys.argv[1:]])

@@ -1,0 +1,36 @@
+"""The `handgrad` command."""
+
+import importlib
+import os
+import sys
+from importlib.metadata import version
+
+from handgrad.errors import UserError, unknown
+
+COMMANDS = {
+    "train": "train a model, or with -m a sweep of them",
+    "list": "the experiments, models, data sets and other choices",
+    "describe": "each layer's output shape, parameters and receptive field",
+}
+
+
+def main(words: list[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if words is None else words) or ["--help"]
+    try:
+        if command in ("-h", "--help", "help"):
+            print("usage: handgrad COMMAND [--help] ...\n")
+            print("\n".join(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items()))
+        elif command == "--version":
+            print("handgrad", version("handgrad"))
+        elif command in COMMANDS:
+            importlib.import_module(f"handgrad.scripts.{command}").run(rest)
+        else:
+            raise unknown("command", command, COMMANDS)
+        sys.stdout.flush()
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

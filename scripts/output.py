@@ -1,0 +1,31 @@
+"""What the commands print."""
+
+import logging
+import warnings
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len
+
+
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1
+) -> None:
+    """Aligned and never wrapped or cut. The columns after the text ones are set to the right."""
+    lines = [header, *rows]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    for line in lines:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
+        cells = [
+            cell + gap if place < text_columns else gap + cell
+            for place, (cell, gap) in enumerate(zip(line, gaps, strict=True))
+        ]
+        print("  ".join(cells).rstrip())
+
+
+def quiet_lightning() -> None:
+    """Drop Lightning's tips and remarks that need nothing from the user. Call after its import."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for remark in ("GPU available but not used", r".*isinstance\(treespec, LeafSpec\)"):
+        warnings.filterwarnings("ignore", remark)

@@ -1,0 +1,100 @@
+"""handgrad train: one run, or with -m a sweep that ends in a table."""
+
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from handgrad.conf.launch import checked, launch
+from handgrad.conf.overrides import sweep_job
+from handgrad.conf.schema import Config
+from handgrad.errors import UserError
+from handgrad.scripts.main import main
+from handgrad.scripts.output import print_table, quiet_lightning
+from handgrad.storage import files, folders, sweeps
+
+
+def train(config: Config, folder: Path | None = None) -> Path:
+    from handgrad.training.run import Run  # seconds of imports, so only once the settings pass
+
+    quiet_lightning()
+    run = Run(config)
+    folder = folder or folders.claim(config.name, config.run_dir, files.CONFIG)
+    what = f"{config.model['name']} ({run.parameters:,} parameters) on {config.data['name']}"
+    print(f"Training {what}, device {run.accelerator}, in {folder}", flush=True)
+    metrics = run.fit(folder)
+    print(f"\nBest checkpoint: epoch {metrics['best/epoch']} of {metrics['train/epochs']}")
+    for name, value in metrics.items():
+        if name.startswith(("val/", "test/")):
+            print(f"  {name:<10} {value:.4f}")
+    print(f"Trained in {metrics['train/seconds']:.1f} s with engine {run.engine}")
+    return folder
+
+
+def job(settings: DictConfig) -> None:
+    if (place := sweep_job(sweeps.SWEEP)) is None:
+        _point_to("Run", train(checked(settings)))
+        return
+    sweep, number, swept = place
+    label = ",".join(f"{key}={value}" for key, value in swept.items())
+    folder = folders.claim("", sweep / f"{number}_{folders.safe_name(label)}", sweeps.JOB)
+    files.write_json(folder / sweeps.JOB, {"number": number, "settings": swept})
+    print(f"\nJob {number}: {label}", flush=True)
+    try:
+        train(checked(settings), folder)
+    except UserError as error:  # the other jobs go on, and the table counts this one as failed
+        print(f"error: {error}", file=sys.stderr)
+
+
+def report(sweep: Path) -> int:
+    """Print and save the sweep's table. Returns the number of jobs that failed."""
+    rows = sweeps.collect(sweep)
+    if not rows:  # it never began
+        (sweep / sweeps.SWEEP).unlink()
+        sweep.rmdir()
+        return 0
+    sweeps.write_results(sweep, rows)
+    metrics = [m for m in sweeps.metric_names(rows) if m.startswith(("val/", "test/", "train/sec"))]
+    lines = []
+    for row in rows:
+        runs = f"{len(row.runs)}" + (f" ({row.failed} failed)" if row.failed else "")
+        cells = [_mean_and_spread(*row.summary(m), 1 if "seconds" in m else 4) for m in metrics]
+        lines.append([*row.settings.values(), runs, *(cells if row.runs else [""] * len(cells))])
+    print("\nMean ± standard deviation over seeds\n")
+    print_table([*rows[0].settings, "runs", *metrics], lines, text_columns=len(rows[0].settings))
+    print(f"\nTable: {sweep / sweeps.RESULTS}")
+    _point_to("Sweep", sweep)
+    return sum(row.failed for row in rows)
+
+
+def _mean_and_spread(mean: float, spread: float | None, digits: int) -> str:
+    return f"{mean:.{digits}f}" + ("" if spread is None else f" ± {spread:.{digits}f}")
+
+
+def _point_to(kind: str, folder: Path) -> None:
+    board = Path(sys.executable).with_name("tensorboard")  # a venv need not be activated
+    command = str(board) if board.exists() and not shutil.which("tensorboard") else "tensorboard"
+    print(f"{kind} folder: {folder}")
+    print(f"See the curves and gradients: {shlex.join([command, '--logdir', str(folder)])}")
+
+
+def run(words: list[str]) -> None:
+    claimed: list[Path] = []
+
+    def claim_sweep(run_dir: str | None) -> Path:
+        if not claimed:
+            claimed.append(folders.claim("sweep", run_dir, sweeps.SWEEP))
+        return claimed[0]
+
+    try:
+        launch(job, words, claim_sweep)
+    finally:
+        failed = report(claimed[0]) if claimed else 0
+    if failed:
+        raise UserError(f"{failed} of the sweep's jobs failed, each with its cause above")
+
+
+if __name__ == "__main__":
+    main(["train", *sys.argv[1:]])

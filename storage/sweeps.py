@@ -1,0 +1,69 @@
+"""A sweep's results: one row for each combination of settings, over its seeds."""
+
+import csv
+import io
+from dataclasses import dataclass, field
+from math import isfinite, nan
+from pathlib import Path
+from statistics import fmean, stdev
+
+from handgrad.storage.files import METRICS, read_json, write_text
+
+SWEEP = "multirun.yaml"  # Hydra's record of the sweep
+JOB = "job.json"  # in each job's folder: its number, and the swept settings
+RESULTS = "results.csv"
+
+
+@dataclass
+class Row:
+    settings: dict[str, str]
+    runs: list[dict[str, float | None]] = field(default_factory=list)
+    failed: int = 0
+
+    def summary(self, metric: str) -> tuple[float, float | None]:
+        """The mean over the seeds, and their sample standard deviation if there are several."""
+        values = [nan if (value := run.get(metric)) is None else value for run in self.runs]
+        if not values or not all(map(isfinite, values)):
+            return nan, None
+        return fmean(values), stdev(values) if len(values) > 1 else None
+
+
+def collect(folder: Path) -> list[Row]:
+    jobs = sorted(
+        ((read_json(file), file.parent) for file in folder.glob(f"*/{JOB}")),
+        key=lambda job: job[0]["number"],
+    )
+    rows: dict[tuple[tuple[str, str], ...], Row] = {}
+    for job, run in jobs:
+        settings = {key: value for key, value in job["settings"].items() if key != "seed"}
+        row = rows.setdefault(tuple(settings.items()), Row(settings))
+        if (run / METRICS).exists():
+            row.runs.append(read_json(run / METRICS))
+        else:
+            row.failed += 1
+    return list(rows.values())
+
+
+def metric_names(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for run in row.runs for name in run))
+
+
+def write_results(folder: Path, rows: list[Row]) -> None:
+    metrics = metric_names(rows)
+    text = io.StringIO()
+    writer = csv.writer(text)
+    statistics = [f"{metric} {kind}" for metric in metrics for kind in ("mean", "std")]
+    writer.writerow([*map(_inert, rows[0].settings), "runs", "failed", *statistics])
+    for row in rows:
+        numbers = [number for metric in metrics for number in row.summary(metric)]
+        writer.writerow([*map(_inert, row.settings.values()), len(row.runs), row.failed, *numbers])
+    write_text(folder / RESULTS, text.getvalue())
+
+
+def _inert(cell: str) -> str:
+    """Keep a spreadsheet from running a user's text as a formula."""
+    try:
+        float(cell)
+    except ValueError:
+        return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+    return cell

@@ -1,0 +1,49 @@
+"""Optimizers and learning-rate schedules, by name."""
+
+from collections.abc import Callable
+from math import cos, pi
+from typing import Any
+
+from torch import nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from handgrad.conf.schema import OptimizerConfig
+from handgrad.errors import choose
+
+OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
+    "sgd": SGD,
+    "adam": lambda groups, momentum, **rest: Adam(groups, betas=(momentum, 0.999), **rest),
+    "adamw": lambda groups, momentum, **rest: AdamW(groups, betas=(momentum, 0.999), **rest),
+}
+
+# The share of the full learning rate, from the share of training that is done.
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "cosine": lambda done: (1 + cos(pi * done)) / 2,
+    "linear": lambda done: 1 - done,
+    "step": lambda done: 1.0 if done < 0.5 else 0.1 if done < 0.75 else 0.01,
+}
+
+
+def make_optimizer(model: nn.Module, config: OptimizerConfig, **options: Any) -> Optimizer:
+    """W ← W − α (∂loss/∂W + λW) for matrices and kernels. Biases and other vectors have λ = 0."""
+    parameters = list(model.parameters())
+    groups = [
+        {"params": [p for p in parameters if p.dim() > 1], "weight_decay": config.weight_decay},
+        {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    optimizer = choose("optimizer", config.name, OPTIMIZERS)
+    return optimizer(groups, lr=config.lr, momentum=config.momentum, **options)
+
+
+def make_schedule(optimizer: Optimizer, config: OptimizerConfig, steps: float) -> LambdaLR:
+    shape = choose("schedule", config.schedule, SCHEDULES)
+    warmup = int(config.warmup * steps) if config.warmup else 0
+
+    def share(step: int) -> float:
+        if step < warmup:
+            return (step + 1) / (warmup + 1)
+        return shape(min((step - warmup) / (steps - warmup), 1))
+
+    return LambdaLR(optimizer, share)

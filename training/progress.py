@@ -1,0 +1,41 @@
+"""Progress while training: a bar in a terminal, and plain lines in a file or pipe."""
+
+import sys
+import time
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar, RichProgressBar
+
+
+class _Bar(RichProgressBar):
+    def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
+        return {k: v for k, v in super().get_metrics(trainer, pl_module).items() if k != "v_num"}
+
+
+class _Lines(ProgressBar):
+    """A line for each epoch, and one every half minute within a long epoch."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.printed = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        if time.monotonic() - self.printed > 30:
+            self._line(trainer, f", batch {args[-1] + 1}/{trainer.num_training_batches}")
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._line(trainer, "")
+
+    def _line(self, trainer: Trainer, detail: str) -> None:
+        metrics = "".join(f"  {k} {v:.4f}" for k, v in trainer.progress_bar_metrics.items())
+        print(
+            f"epoch {trainer.current_epoch + 1}/{trainer.max_epochs}{detail}{metrics}", flush=True
+        )
+        self.printed = time.monotonic()
+
+    def disable(self) -> None:
+        """Only a run's one process prints."""
+
+
+def progress() -> Callback:
+    return _Bar() if sys.stdout.isatty() else _Lines()

@@ -1,0 +1,112 @@
+"""One run: train, test the best checkpoint, and leave the results in a folder."""
+
+import time
+from dataclasses import asdict
+from importlib.metadata import version
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+
+from handgrad.conf.schema import Config
+from handgrad.errors import choose
+from handgrad.gradients import GradientMonitor
+from handgrad.storage import files
+from handgrad.training.assembly import assemble, choose_accelerator, engines_used
+from handgrad.training.board import RunLogger
+from handgrad.training.checkpoints import SafeCheckpointIO, best_and_last
+from handgrad.training.progress import progress
+
+
+class Run:
+    """Making one checks every setting and reads the data. Only `fit` writes anything."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.accelerator = choose_accelerator(config.trainer)
+        self.data, self.task = assemble(config)
+        metric = self.task.metric_name
+        modes = {"val/loss": "min", f"val/{metric}": "max" if metric == "acc" else "min"}
+        self.mode = choose("trainer.monitor", config.trainer.monitor, modes)
+        self.parameters = sum(parameter.numel() for parameter in self.task.parameters())
+
+    def fit(self, folder: Path) -> dict[str, float]:
+        """Returns the metrics, which for validation and test are the best checkpoint's."""
+        settings = asdict(self.config)
+        files.write_yaml(folder / files.CONFIG, settings)
+        logger = RunLogger(folder)
+        names = (self.task.metric_name, "loss")
+        shown = {f"test/{n}": f"test/{n}" for n in names} | {
+            f"val/{n}": f"best/val_{n}" for n in names
+        }
+        logger.log_settings(settings | {"parameters": self.parameters}, shown.values())
+        trainer = self._trainer(folder, logger, settings)
+
+        started = time.perf_counter()
+        trainer.fit(self.task, self.data)
+        seconds = time.perf_counter() - started
+        training = {
+            k: float(v)
+            for k, v in trainer.callback_metrics.items()
+            if k in {f"train/{n}" for n in names}
+        }
+        training |= {"train/seconds": seconds, "train/epochs": trainer.current_epoch}
+        files.write_json(folder / files.RECORD, self.record())
+
+        best = torch.load(folder / files.CHECKPOINTS / "best.ckpt", "cpu", weights_only=True)
+        self.task.load_state_dict(best["state_dict"])
+        trainer.logger = None  # the curves end with training
+        (validation,) = trainer.validate(self.task, self.data, verbose=False)
+        (test,) = trainer.test(self.task, self.data, verbose=False)
+        metrics = {**test, **validation, **training, "best/epoch": best["epoch"] + 1}
+        logger.log_metrics(
+            {tag: metrics[name] for name, tag in shown.items()}, best["global_step"] - 1
+        )
+        logger.finalize("success")
+        files.write_json(folder / files.METRICS, metrics)
+        return metrics
+
+    def record(self) -> dict[str, Any]:
+        device = torch.cuda.get_device_name() if self.accelerator == "cuda" else "cpu"
+        return {
+            "engine": self.engine,
+            "device": device,
+            "threads": torch.get_num_threads(),
+            "parameters": self.parameters,
+            "versions": {name: version(name) for name in ("handgrad", "torch", "lightning")},
+        }
+
+    @property
+    def engine(self) -> str:
+        return engines_used(self.task.model)
+
+    def _trainer(self, folder: Path, logger: RunLogger, settings: dict[str, Any]) -> Trainer:
+        config, gradients = self.config.trainer, self.config.gradients
+        callbacks: list[Callback] = [progress()]
+        callbacks += best_and_last(folder / files.CHECKPOINTS, config.monitor, self.mode)
+        if config.patience:
+            callbacks.append(
+                EarlyStopping(config.monitor, patience=config.patience, mode=self.mode)
+            )
+        if gradients.enabled:
+            callbacks.append(GradientMonitor(gradients.points, gradients.histograms))
+        steps = ceil(len(self.data.train_dataloader()) / config.accumulate_grad_batches)
+        return Trainer(
+            accelerator=self.accelerator,
+            devices=config.devices,
+            precision=config.precision,  # type: ignore[arg-type]
+            max_epochs=config.max_epochs,
+            gradient_clip_val=config.gradient_clip_val,
+            gradient_clip_algorithm=config.gradient_clip_algorithm,
+            accumulate_grad_batches=config.accumulate_grad_batches,
+            log_every_n_steps=min(ceil(steps * config.max_epochs / 100), steps, 50),
+            logger=logger,
+            callbacks=callbacks,
+            plugins=[SafeCheckpointIO(settings)],
+            default_root_dir=folder,
+            enable_model_summary=False,
+            num_sanity_val_steps=0,
+        )
