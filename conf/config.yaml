@@ -2,11 +2,11 @@
 defaults:
   - /schema/config@_here_
   - _self_
-  - optimizer: adam
   - trainer: auto
   - gradients: default
   - data: digits
   - model: lstm
+  - optimizer: adam
   - experiment: null
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none

@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from handgrad.conf.mistakes import explain, refuse_added_keys
-from handgrad.conf.overrides import protect
+from handgrad.conf.overrides import for_hydra
 from handgrad.conf.schema import SCHEMAS, Config
 from handgrad.errors import UserError
 
@@ -36,10 +36,18 @@ def launch(
         return str(sweep_folder(run_dir))
 
     OmegaConf.register_new_resolver("sweep_folder", claim, use_cache=True, replace=True)
-    sweep = bool({"-m", "--multirun"} & set(words))
-    words = [protect(word, sweep) for word in words if word not in ("-m", "--multirun")]
-    argv = ["handgrad", *words, *(["--multirun"] if sweep else [])]  # Hydra wants flags together
-    main = hydra.main("pkg://handgrad.conf", "config", version_base="1.3")(task)
+    mistakes: list[UserError] = []
+
+    def job(config: DictConfig) -> None:
+        try:
+            task(config)
+        except UserError as error:  # raised through Hydra, it would gain a second line
+            mistakes.append(error)
+        except OmegaConfBaseException as error:
+            mistakes.append(explain(error))
+
+    main = hydra.main("pkg://handgrad.conf", "config", version_base="1.3")(job)
+    argv = ["handgrad", *for_hydra(words)]
     try:
         # Without HYDRA_FULL_ERROR, Hydra prints errors its own way and exits.
         with patch.object(sys, "argv", argv), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
@@ -48,6 +56,8 @@ def launch(
         raise explain(error) from error
     except YAMLError as error:
         raise UserError(f"not valid YAML: {' '.join(str(error).split())}") from error
+    if mistakes:
+        raise mistakes[0]
 
 
 def checked(config: DictConfig) -> Config:

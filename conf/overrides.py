@@ -1,6 +1,7 @@
 """Command-line words on their way to Hydra's override grammar."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import yaml
@@ -9,11 +10,30 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.types import RunMode
 
+from handgrad.errors import UserError
+
 PATH_KEYS = ("run_dir", "data.root")
 TEXT_KEYS = (*PATH_KEYS, "name")
+SWEEP_FLAGS = ("-m", "--multirun")
+FLAGS = (*SWEEP_FLAGS, "-h", "--help", "--hydra-help", "--resolve", "-i", "--info")
+VALUE_FLAGS = ("-c", "--cfg", "-p", "--package", "-cd", "--config-dir", "-cn", "--config-name")
 
 
-def protect(word: str, sweep: bool) -> str:
+def for_hydra(words: list[str]) -> list[str]:
+    """The overrides first and the flags after them: Hydra cannot read the two mixed."""
+    sweep = any(word in SWEEP_FLAGS for word in words)
+    overrides, flags = [], []
+    for before, word in pairwise(["", *words]):
+        if before in VALUE_FLAGS or word.partition("=")[0] in FLAGS + VALUE_FLAGS:
+            flags.append(word)
+        elif word.startswith("-"):
+            raise UserError(f"unknown flag {word}: write KEY=VALUE, with a key from --help")
+        else:
+            overrides.append(_protect(word, sweep))
+    return [*overrides, *flags]
+
+
+def _protect(word: str, sweep: bool) -> str:
     """Quote a path or name, so that Hydra takes it as the shell handed it over.
 
     Unquoted, `café`, `~/x` and `a(1)` are syntax errors, `a,b` is a sweep and `2024.10` a number.

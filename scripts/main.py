@@ -11,6 +11,7 @@ COMMANDS = {
     "train": "train a model, or with -m a sweep of them",
     "list": "the experiments, models, data sets and other choices",
     "describe": "each layer's output shape, parameters and receptive field",
+    "compare": "check hand-written layers against torch.nn and finite differences",
 }
 
 

@@ -2,9 +2,18 @@
 
 import logging
 import warnings
+from argparse import ArgumentParser
 from collections.abc import Iterable, Sequence
+from typing import NoReturn
 
 from rich.cells import cell_len
+
+from handgrad.errors import UserError
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see `{self.prog} --help`)")
 
 
 def print_table(

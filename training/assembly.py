@@ -11,6 +11,8 @@ from handgrad.errors import UserError
 from handgrad.models.registry import MODELS
 from handgrad.training.tasks import Classification, Regression, Task
 
+MOST_PARAMETERS = 10**9
+
 
 def choose_accelerator(config: TrainerConfig) -> str:
     if config.accelerator == "cpu":
@@ -23,6 +25,12 @@ def choose_accelerator(config: TrainerConfig) -> str:
 def assemble(config: Config) -> tuple[TensorData, Task]:
     data = DATA.build(**config.data, seed=config.seed)
     sizes: dict[str, Any] = {"input_shape": data.input_shape, "output_size": data.output_size}
+    with torch.device("meta"):  # sizes without memory
+        count = sum(p.numel() for p in MODELS.build(**config.model, **sizes).parameters())
+    if count > MOST_PARAMETERS:
+        raise UserError(f"the model has {count:,} parameters, over {MOST_PARAMETERS:,}: shrink it")
+    if config.model.get("batch_norm") and data.batch_size == 1:
+        raise UserError("batch norm needs a batch to normalise: set data.batch_size to 2 or more")
     torch.manual_seed(config.seed)
     model = MODELS.build(**config.model, **sizes)
     engine = config.model.get("engine", "auto")

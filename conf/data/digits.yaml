@@ -6,5 +6,7 @@ defaults:
 data:
   name: digits
   batch_size: 32
+optimizer:
+  lr: 0.01
 trainer:
-  max_epochs: 20
+  max_epochs: 30

@@ -9,6 +9,7 @@ from handgrad.errors import UserError, unknown
 from handgrad.models.hand_derived import refuse_transforms, under_transform
 from handgrad.models.recurrent.engines import autograd, bridge, guard, manual
 from handgrad.models.recurrent.engines.job import Engine, Job, Operands
+from handgrad.models.recurrent.equations import Equations
 
 ENGINES = ("auto", "autograd", "manual")
 
@@ -27,6 +28,11 @@ def run(job: Job, operands: Operands) -> tuple[str, Tensor, tuple[Tensor, ...]]:
     if working != dtype:
         output, final = output.to(dtype), tuple(state.to(dtype) for state in final)
     return name, output, final
+
+
+def available(equations: Equations, device: torch.device) -> list[str]:
+    """The engines that can be asked for by name, for this cell on this device."""
+    return ["autograd"] if equations.step_backward is None else ["autograd", "manual"]
 
 
 def _result_dtype(operands: Operands) -> torch.dtype:

@@ -1,0 +1,1 @@
+"""Comparison with torch.nn and with finite differences."""

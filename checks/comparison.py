@@ -1,0 +1,168 @@
+"""One layer under one engine, against torch.nn in float64 and against finite differences."""
+
+import pkgutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from handgrad.checks import feed_forward, finite_differences, recurrent
+from handgrad.checks.first_difference import Difference, first_difference
+from handgrad.checks.options import Options
+from handgrad.checks.subject import Subject, Trial, errors
+from handgrad.errors import UserError, unknown
+from handgrad.models.recurrent import engines
+from handgrad.models.recurrent.module import RecurrentModule
+
+NAMES = (*recurrent.CLASSES, *feed_forward.PAIRINGS)
+KINDS = ("output", "final state", "input grad", "state grad", "parameter grad")
+TOLERANCES = {"float64": 1e-10, "float32": 1e-5, "float16": 5e-3, "bfloat16": 4e-2}
+
+
+@dataclass
+class Comparison:
+    name: str
+    engine: str | None  # None for a class that is not built on handgrad's driver
+    reference: str | None  # "torch.nn", or "autograd" for a cell that torch.nn lacks
+    errors: dict[str, float]  # the largest against the reference, for each of KINDS
+    finite_difference_errors: dict[str, float]
+    tolerance: float
+    seconds: float  # forward and backward
+    reference_seconds: float | None
+    first_difference: Difference | None
+
+    @property
+    def ok(self) -> bool:
+        return self.first_difference is None
+
+
+def find(name: str) -> type[nn.Module] | None:
+    """The recurrent class with this name or import path. None for a feed-forward layer."""
+    if name in NAMES:
+        return recurrent.CLASSES.get(name)
+    if "." not in name and ":" not in name:
+        raise unknown("layer", name, NAMES)
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        kind = pkgutil.resolve_name(name.replace(".py:", ":").replace("/", "."))
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+        raise UserError(f"cannot load {name}, given as MODULE:CLASS: {error}") from error
+    finally:
+        sys.path.pop(0)
+    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+        raise UserError(f"{name} is not a subclass of torch.nn.Module")
+    return kind
+
+
+def engines_of(name: str, asked: list[str] | None, options: Options) -> Sequence[str | None]:
+    """The engines asked for, or else each that can run this layer's hand-written equations."""
+    kind = find(name)
+    if kind is None:
+        return asked or ["autograd", "manual"]
+    if not issubclass(kind, RecurrentModule):
+        return [None]
+    return asked or engines.available(kind.equations, _device(options))
+
+
+def _device(options: Options) -> torch.device:
+    try:
+        torch.zeros(1, device=options.device).item()
+    except (RuntimeError, AssertionError, ImportError):
+        raise UserError(
+            f"PyTorch has no device {options.device!r} here: use --device cpu"
+        ) from None
+    return torch.device(options.device)
+
+
+def compare(name: str, engine: str | None, options: Options) -> Comparison:
+    kind, device, dtype = find(name), _device(options), getattr(torch, options.dtype)
+    with _fair_conditions(options):
+        subject = (
+            recurrent.subject(kind, engine, options)
+            if kind
+            else feed_forward.subject(name, engine or "auto", options)
+        )
+        subject.module.to(device, dtype)  # both sides start from these rounded numbers
+        subject.inputs = {
+            n: x.to(device, dtype if x.is_floating_point() else None)
+            for n, x in subject.inputs.items()
+        }
+        label, reference = _reference(subject, engine)
+        ours = Trial(subject, subject.module, dtype)
+        slopes = finite_differences.slope_errors(Trial(subject, subject.module, torch.float64))
+        tolerance, found, difference, reference_seconds = TOLERANCES[options.dtype], {}, None, None
+        if reference is not None:
+            reference.to(device, dtype)
+            right, peer = Trial(subject, reference, torch.float64), Trial(subject, reference, dtype)
+            found = _errors(ours, right)
+            if options.dtype == "float32":  # long or wide jobs leave torch.nn less exact too
+                tolerance = max(tolerance, 4 * max(_errors(peer, right).values()))
+            reference_seconds = (
+                _seconds(peer) if dtype.itemsize >= 4 or options.device != "cpu" else None
+            )
+            if max(found.values()) > tolerance:
+                difference = first_difference(subject, ours, right, tolerance)
+        worst = max(slopes, key=slopes.__getitem__)
+        if difference is None and slopes[worst] > finite_differences.TOLERANCE:
+            difference = Difference(f"{worst}, against finite differences", None, slopes[worst])
+        return Comparison(
+            name, engine, label, _by_kind(found), _by_kind(slopes), tolerance,
+            _seconds(ours), reference_seconds, difference,
+        )  # fmt: skip
+
+
+@contextmanager
+def _fair_conditions(options: Options) -> Iterator[None]:
+    """A seed of its own, and no TF32, which cuDNN uses by default and matrix products do not."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+    ):
+        torch.default_generator.manual_seed(options.seed)
+        yield
+
+
+def _reference(subject: Subject, engine: str | None) -> tuple[str | None, nn.Module | None]:
+    if subject.twin is not None:
+        return "torch.nn", subject.twin
+    if engine in (None, "autograd"):
+        return None, None
+    same_step: Any = deepcopy(subject.module)
+    same_step.engine = "autograd"
+    return "autograd", same_step
+
+
+def _errors(ours: Trial, right: Trial) -> dict[str, float]:
+    found = ours.results()
+    return {
+        name: errors(found[name], value).max().item() if name in found else torch.inf
+        for name, value in right.results().items()
+    }
+
+
+def _by_kind(by_tensor: dict[str, float]) -> dict[str, float]:
+    starts = (("output",), ("final ",), ("dL/d(input)", "dL/d(target)"), ("dL/d(initial ",), ("",))
+    largest: dict[str, float] = {}
+    for name, error in by_tensor.items():
+        kind = next(
+            kind for kind, start in zip(KINDS, starts, strict=True) if name.startswith(start)
+        )
+        largest[kind] = max(error, largest.get(kind, 0.0))
+    return largest
+
+
+def _seconds(trial: Trial) -> float:
+    times = []
+    for _ in range(5):
+        started = perf_counter()
+        trial.results()["output"].sum().item()  # waits for a GPU
+        times.append(perf_counter() - started)
+    return median(times)

@@ -1,0 +1,103 @@
+"""handgrad compare: hand-written layers against torch.nn and finite differences."""
+
+import json
+import sys
+from dataclasses import asdict, fields
+from math import isfinite
+from typing import TYPE_CHECKING, Any
+
+from handgrad.checks.options import Options
+from handgrad.errors import UserError
+from handgrad.scripts.main import main
+from handgrad.scripts.output import Parser, print_table
+
+if TYPE_CHECKING:
+    from handgrad.checks.comparison import Comparison
+
+
+def parser() -> Parser:
+    parser = Parser("handgrad compare", description=__doc__)
+    parser.add_argument(
+        "layers",
+        nargs="*",
+        metavar="LAYER",
+        help="lstm, gru, rnn, lstm_cell, conv, ... or your own class as MODULE:CLASS "
+        "(default: every built-in one)",
+    )
+    parser.add_argument("--engine", action="append", help="default: each hand-written one")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    for option in fields(Options):
+        flag, help = f"--{option.name.replace('_', '-')}", option.metadata["help"]
+        if option.type is bool:
+            parser.add_argument(flag, action="store_true", help=help)
+        else:
+            parser.add_argument(
+                flag,
+                type=type(option.default),
+                default=option.default,
+                choices=option.metadata["choices"],
+                help=f"{help} (default: {option.default})",
+            )
+    return parser
+
+
+def run(words: list[str]) -> None:
+    given = vars(parser().parse_intermixed_args(words))
+    names, engines, as_json = given.pop("layers"), given.pop("engine"), given.pop("json")
+    options = Options(**given)
+    from handgrad.checks import comparison
+
+    results = [
+        comparison.compare(name, engine, options)
+        for name in names or comparison.NAMES
+        for engine in comparison.engines_of(name, engines, options)
+    ]
+    if as_json:
+        print(json.dumps([_as_json(result) for result in results], indent=2))
+    else:
+        print(
+            f"Largest errors in {options.dtype} on {options.device}, and forward + backward time\n"
+        )
+        rows = [row for result in results for row in _rows(result, comparison.KINDS)]
+        header = ["layer", "engine", "against", *comparison.KINDS, "ms", "its ms", ""]
+        print_table(header, rows, text_columns=3)
+    if wrong := [result for result in results if not result.ok]:
+        for result in wrong:
+            who = f"{result.name} ({result.engine})" if result.engine else result.name
+            print(f"{who} first differs in {result.first_difference}", file=sys.stderr)
+        raise UserError(f"{len(wrong)} of {len(results)} comparisons found a mismatch")
+
+
+def _rows(result: "Comparison", kinds: tuple[str, ...]) -> list[list[str]]:
+    against = {result.reference: result.errors, "finite diff.": result.finite_difference_errors}
+    rows = [
+        [
+            "",
+            "",
+            label,
+            *(f"{errors[kind]:.0e}" if kind in errors else "" for kind in kinds),
+            "",
+            "",
+            "",
+        ]
+        for label, errors in against.items()
+        if label
+    ]
+    times = [f"{1e3 * s:.2f}" if s else "" for s in (result.seconds, result.reference_seconds)]
+    rows[0][:2] = result.name, result.engine or "its own"
+    rows[0][-3:] = *times, "ok" if result.ok else "MISMATCH"
+    return rows
+
+
+def _as_json(result: "Comparison") -> Any:
+    def plain(value: Any) -> Any:  # JSON has no infinity
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        return None if isinstance(value, float) and not isfinite(value) else value
+
+    difference = result.first_difference and result.first_difference._asdict()
+    return plain(asdict(result) | {"first_difference": difference, "ok": result.ok})
+
+
+if __name__ == "__main__":
+    main(["compare", *sys.argv[1:]])

@@ -1,0 +1,152 @@
+"""`handgrad compare` passes what is right, and catches planted faults."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn, tanh
+
+from handgrad.models import GRU, LSTM, PeepholeLSTM, layers
+from handgrad.models.layers import activations
+from handgrad.models.recurrent import gru, lstm, peephole
+from support import NAMED
+
+
+def swapped_step(a_i, a_f, a_g, a_o, c_prev):
+    return lstm.step(a_f, a_i, a_g, a_o, c_prev)
+
+
+def without_later_steps(dh, i, f, g, o, c, c_prev):
+    return lstm.step_backward(dh, 0 * dh, i, f, g, o, c, c_prev)
+
+
+def without_direct_path(dh, r, z, n, ah_n, h_prev):
+    *gates, dh_prev = gru.step_backward(dh, r, z, n, ah_n, h_prev)
+    return *gates, 0 * dh_prev
+
+
+def without_a_peephole(dh, dc, i, f, g, o, c, c_prev, p_i, p_f, p_o):
+    return peephole.step_backward(dh, dc, i, f, g, o, c, c_prev, p_i, p_f, 0 * p_o)
+
+
+class SwappedGates(LSTM):
+    equations = replace(LSTM.equations, step=swapped_step, step_backward=None)
+
+
+class DroppedTerm(LSTM):
+    equations = replace(LSTM.equations, step_backward=without_later_steps)
+
+
+class DroppedPath(GRU):
+    equations = replace(GRU.equations, step_backward=without_direct_path)
+
+
+class DroppedPeephole(PeepholeLSTM):
+    equations = replace(PeepholeLSTM.equations, step_backward=without_a_peephole)
+
+
+class StudentRNN(nn.Module):
+    """Owes nothing to handgrad."""
+
+    slip_at = detach_at = None
+
+    def __init__(self, input_size, hidden_size):
+        super().__init__()
+        for name, parameter in nn.RNN(input_size, hidden_size).named_parameters():
+            self.register_parameter(name, parameter)
+
+    def forward(self, x, h=None):
+        h, outputs = x.new_zeros(x.shape[1], len(self.bias_hh_l0)) if h is None else h[0], []
+        for t, x_t in enumerate(x):
+            h = 0 * h if t == self.slip_at else h.detach() if t == self.detach_at else h
+            h = tanh(
+                x_t @ self.weight_ih_l0.T
+                + self.bias_ih_l0
+                + h @ self.weight_hh_l0.T
+                + self.bias_hh_l0
+            )
+            outputs.append(h)
+        return torch.stack(outputs), h[None]
+
+
+class Forgetful(StudentRNN):
+    slip_at = 7
+
+
+class Truncated(StudentRNN):
+    detach_at = 12
+
+
+def results(handgrad, *words):
+    outcome = handgrad("compare", "--json", *words)
+    found = json.loads(outcome.out)
+    assert outcome.failed == (not all(result["ok"] for result in found))
+    return found
+
+
+def test_every_built_in_layer_passes(handgrad):
+    found = results(handgrad, "--steps", "5")
+    assert all(result["ok"] for result in found)
+    assert {r["engine"] for r in found if r["name"] == "lstm"} == set(NAMED)
+    assert {"conv", "batch_norm", "cross_entropy", "gru_cell"} < {r["name"] for r in found}
+    assert len(found[0]["errors"]) == 5
+    assert 0 < max(found[0]["finite_difference_errors"].values()) < 1e-7
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--num-layers 2 --bidirectional --proj-size 5 --packed --dropout 0.3",
+        "--dtype float32 --batch-first --no-bias --nonlinearity relu --steps 200",
+        "--dtype bfloat16",
+        "--dtype float16 --batch 1 --steps 1",
+    ],
+)
+def test_options_pass(handgrad, flags):
+    outcome = handgrad("compare", "lstm", "gru", "rnn", "conv", *flags.split())
+    assert not outcome.failed, outcome.err
+    assert "finite diff." in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("name", "engine", "tensor", "step"),
+    [
+        ("SwappedGates", "autograd", "i of l0", 0),
+        ("DroppedTerm", "manual", "dL/d(input)", 19),
+        ("DroppedPath", "manual", "dL/dh of l0", 18),
+        ("DroppedPeephole", "manual", "dL/d(input)", 19),
+        ("Forgetful", "auto", "output", 7),
+        ("Truncated", "auto", "dL/d(input)", 11),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_planted_faults_are_caught_and_placed(handgrad, name, engine, tensor, step, dtype):
+    (result,) = results(handgrad, f"{__name__}:{name}", "--engine", engine, "--dtype", dtype)
+    assert not result["ok"]
+    assert (result["first_difference"]["tensor"], result["first_difference"]["step"]) == (
+        tensor,
+        step,
+    )
+
+
+def test_finite_differences_alone_catch_a_wrong_gradient(handgrad):
+    names = (f"{__name__}.StudentRNN", f"{__name__}.Truncated")
+    right, wrong = results(handgrad, *names, "--against", "none")
+    assert right["ok"]
+    assert "finite differences" in wrong["first_difference"]["tensor"]
+
+
+def test_a_fault_in_a_feed_forward_derivative(handgrad, monkeypatch):
+    slip = replace(activations.SIGMOID, backward=lambda da, a: (da * a,))
+    monkeypatch.setattr(layers.activations, "SIGMOID", slip)
+    outcome = handgrad("compare", "sigmoid")
+    assert outcome.failed
+    assert "MISMATCH" in outcome.out
+    assert "sigmoid (manual) first differs in dL/d(input)" in outcome.err
+
+
+def test_a_class_in_the_current_folder(handgrad, tmp_path):
+    (tmp_path / "homework.py").write_text("import torch\nclass Mine(torch.nn.GRUCell): pass\n")
+    (result,) = results(handgrad, "homework.py:Mine")
+    assert (result["ok"], result["reference"]) == (True, "torch.nn")

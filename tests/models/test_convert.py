@@ -1,0 +1,71 @@
+from copy import deepcopy
+
+import pytest
+import torch
+from torch import nn
+
+from handgrad.errors import UserError
+from handgrad.models import GRU, LSTM, PeepholeLSTM, RNNCell, convert, revert
+from support import assert_same, leaf
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.LSTM(
+            3, 5, 2, batch_first=True, dropout=0.3, bidirectional=True, proj_size=2
+        )
+        self.blocks = nn.ModuleList([nn.GRU(4, 4, bias=False)] * 2)
+        self.cell = nn.RNNCell(4, 2, bias=False, nonlinearity="relu")
+
+    def forward(self, x):
+        x, _ = self.encoder(x)
+        for block in self.blocks:
+            x, _ = block(x)
+        return self.cell(x[-1])
+
+
+def test_there_and_back_keeps_parameters_hooks_mode_and_random_state():
+    model = Model().double().eval()
+    model.encoder.register_forward_hook(lambda layer, inputs, result: (2 * result[0], result[1]))
+    original, parameters, state = deepcopy(model), list(model.parameters()), torch.get_rng_state()
+    assert convert(model, engine="manual") is model
+    assert torch.equal(state, torch.get_rng_state())
+    assert [type(m) for m in (model.encoder, model.blocks[0], model.cell)] == [LSTM, GRU, RNNCell]
+    assert model.blocks[0] is model.blocks[1]
+    assert model.encoder.engine == "manual"
+    for change in (lambda model: model, revert):
+        assert list(map(id, change(model).parameters())) == list(map(id, parameters))
+        assert_same(model, original, leaf(2, 6, 3))
+    assert repr(model) == repr(original)
+
+
+def test_an_existing_optimizer_carries_on():
+    models = [Model().double()]
+    models.append(deepcopy(models[0]))
+    optimizers, x = [torch.optim.Adam(m.parameters(), 0.1) for m in models], leaf(2, 6, 3)
+    for step in range(4):
+        if step == 2:
+            convert(models[0])
+        for model, optimizer in zip(models, optimizers, strict=True):
+            torch.manual_seed(step)
+            optimizer.zero_grad()
+            model(x).sub(1).square().sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict())
+
+
+def test_a_bare_layer_stays_as_it_is():
+    theirs = nn.LSTM(3, 4)
+    ours = convert(theirs)
+    assert (type(ours), type(theirs)) == (LSTM, nn.LSTM)
+    assert ours.weight_hh_l0 is theirs.weight_hh_l0
+
+
+def test_what_cannot_be_swapped_is_named():
+    with pytest.warns(UserWarning, match="left Special alone"):
+        convert(nn.Sequential(type("Special", (nn.GRU,), {})(3, 4)))
+    model = nn.Sequential(LSTM(3, 4), PeepholeLSTM(4, 4))
+    with pytest.raises(UserError, match="no equal of PeepholeLSTM"):
+        revert(model)
+    assert type(model[0]) is LSTM

@@ -1,0 +1,73 @@
+from copy import deepcopy
+
+import pytest
+import torch
+from lightning import Trainer
+from torch import nn
+
+from handgrad.conf.schema import OptimizerConfig
+from handgrad.datamodules import Examples, TensorData
+from handgrad.models import MLP
+from handgrad.training import Classification, Regression
+from handgrad.training.optimizers import make_optimizer, make_schedule
+
+
+def quiet_trainer(**options):
+    off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    return Trainer(accelerator="cpu", **dict.fromkeys(off, False), **options)
+
+
+def test_regression_learns_and_reports_the_error_over_all_examples():
+    x = torch.randn(700, 3)
+    y = torch.stack([x[:, 0] * x[:, 1], x[:, 2].abs()], dim=1)
+    data = TensorData(Examples(x[:550], y[:550]), Examples(x[550:], y[550:]), batch_size=16)
+    task = Regression(MLP(3, [64], 2, engine="manual"), OptimizerConfig(lr=0.02), engine="manual")
+    trainer = quiet_trainer(max_epochs=15)
+    trainer.fit(task, data)
+    (result,) = trainer.test(task, data, verbose=False)
+    error = (task(data.parts["test"].x) - y[550:]).detach()
+    assert result == pytest.approx(
+        {"test/loss": error.square().mean().item(), "test/mae": error.abs().mean().item()}, rel=1e-5
+    )
+    assert result["test/loss"] < 0.1 * y.var()
+
+
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+def test_training_equals_a_plain_loop(algorithm):
+    model, batches = (
+        nn.Linear(4, 3),
+        [(torch.randn(8, 4), torch.randint(3, (8,))) for _ in range(6)],
+    )
+    plain = deepcopy(model)
+    settings = OptimizerConfig("sgd", lr=0.1, momentum=0.8, weight_decay=0.5, schedule="constant")
+    trainer = quiet_trainer(
+        max_epochs=1, gradient_clip_val=0.05, gradient_clip_algorithm=algorithm, limit_val_batches=0
+    )
+    trainer.fit(Classification(model, 3, settings), torch.utils.data.DataLoader(batches, None))
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.1, momentum=0.8)
+    for x, y in batches:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(plain(x), y).backward()
+        getattr(nn.utils, f"clip_grad_{algorithm}_")(plain.parameters(), 0.05)
+        plain.weight.grad += 0.5 * plain.weight.detach()  # and none for the bias
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("schedule", "warmup", "rates"),
+    [
+        ("constant", 0.5, [1 / 3, 2 / 3, 1, 1]),
+        ("linear", 0, [1, 0.75, 0.5, 0.25]),
+        ("cosine", 0.25, [0.5, 1, 0.75, 0.25]),
+        ("step", 0, [1, 1, 0.1, 0.01]),
+    ],
+)
+def test_schedules(schedule, warmup, rates):
+    settings = OptimizerConfig("adamw", lr=1, schedule=schedule, warmup=warmup)
+    optimizer = make_optimizer(nn.Linear(1, 1), settings)
+    scheduler = make_schedule(optimizer, settings, steps=4)
+    for rate in rates:
+        assert scheduler.get_last_lr() == pytest.approx([rate, rate])
+        optimizer.step()
+        scheduler.step()
