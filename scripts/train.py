@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -16,7 +17,7 @@ from handgrad.scripts.output import print_table, quiet_lightning
 from handgrad.storage import files, folders, sweeps
 
 
-def train(config: Config, folder: Path | None = None) -> Path:
+def train(config: Config, folder: Path | None = None, swept: Iterable[str] = ()) -> Path:
     from handgrad.training.run import Run  # seconds of imports, so only once the settings pass
 
     quiet_lightning()
@@ -24,7 +25,7 @@ def train(config: Config, folder: Path | None = None) -> Path:
     folder = folder or folders.claim(config.name, config.run_dir, files.CONFIG)
     what = f"{config.model['name']} ({run.parameters:,} parameters) on {config.data['name']}"
     print(f"Training {what}, device {run.accelerator}, in {folder}", flush=True)
-    metrics = run.fit(folder)
+    metrics = run.fit(folder, swept)
     print(f"\nBest checkpoint: epoch {metrics['best/epoch']} of {metrics['train/epochs']}")
     for name, value in metrics.items():
         if name.startswith(("val/", "test/")):
@@ -43,7 +44,7 @@ def job(settings: DictConfig) -> None:
     files.write_json(folder / sweeps.JOB, {"number": number, "settings": swept})
     print(f"\nJob {number}: {label}", flush=True)
     try:
-        train(checked(settings), folder)
+        train(checked(settings), folder, swept)
     except UserError as error:  # the other jobs go on, and the table counts this one as failed
         print(f"error: {error}", file=sys.stderr)
 

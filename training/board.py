@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import TensorBoardLogger
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torch.utils.tensorboard.summary import hparams
 
 from handgrad.conf.mistakes import all_keys
 
-FIRST = ("model.name", "data.name", "optimizer.lr", "seed", "parameters")
+USUAL = ("model.name", "data.name", "optimizer.lr", "seed", "parameters")
 LEFT_OUT = ("name", "run_dir", "data.root")
 
 
@@ -22,9 +23,19 @@ class RunLogger(TensorBoardLogger):
     def save(self) -> None:
         """config.yaml stands in for Lightning's hparams.yaml."""
 
-    def log_settings(self, settings: Mapping[str, Any], metrics: Iterable[str]) -> None:
+    def log_settings(
+        self, settings: Mapping[str, Any], metrics: Iterable[str], swept: Iterable[str]
+    ) -> None:
         """`metrics` are the tags of the scalars that the tab shows beside the settings."""
         experiment, session, _ = hparams(columns(settings), dict.fromkeys(metrics))
+        # The tab opens with five columns, and prefers those marked as differing between runs.
+        named = [f"{key}.name" if isinstance(settings.get(key), dict) else key for key in swept]
+        first = list(dict.fromkeys([*named, *USUAL]))[:5]
+        plugin = experiment.value[0].metadata.plugin_data
+        content = HParamsPluginData.FromString(plugin.content)
+        for column in content.experiment.hparam_infos:
+            column.differs = column.name in first
+        plugin.content = content.SerializeToString()
         for summary in (experiment, session):
             self.experiment.file_writer.add_summary(summary)
 
@@ -32,15 +43,14 @@ class RunLogger(TensorBoardLogger):
 def columns(settings: Mapping[str, Any]) -> dict[str, Any]:
     """TensorBoard takes its columns from one run, so each run has every key, with one type.
 
-    A key that is unset, or belongs to another model, is 0, false or "-".
+    A key that is unset, or belongs to another model, is 0 or "-".
     """
-    blanks = {int: 0, float: 0.0, int | None: 0, float | None: 0.0, bool: False}
-    flat: dict[str, Any] = dict.fromkeys(FIRST)
-    flat |= {key: blanks.get(kind, "-") for key, kind in all_keys().items()}  # type: ignore[call-overload]
+    blanks = {int: 0, float: 0.0, int | None: 0, float | None: 0.0}
+    flat: dict[str, Any] = {key: blanks.get(kind, "-") for key, kind in all_keys().items()}  # type: ignore[call-overload]
     for group, values in settings.items():
         nested = values if isinstance(values, dict) else {"": values}
         for key, value in nested.items():
             if value is not None:
-                plain = value if isinstance(value, int | float | str) else str(value)
+                plain = value if type(value) in (int, float) else str(value)
                 flat[f"{group}.{key}".rstrip(".")] = plain
     return {key: value for key, value in flat.items() if key not in LEFT_OUT}

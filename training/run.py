@@ -1,6 +1,7 @@
 """One run: train, test the best checkpoint, and leave the results in a folder."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import asdict
 from importlib.metadata import version
 from math import ceil
@@ -33,7 +34,7 @@ class Run:
         self.mode = choose("trainer.monitor", config.trainer.monitor, modes)
         self.parameters = sum(parameter.numel() for parameter in self.task.parameters())
 
-    def fit(self, folder: Path) -> dict[str, float]:
+    def fit(self, folder: Path, swept: Iterable[str] = ()) -> dict[str, float]:
         """Returns the metrics, which for validation and test are the best checkpoint's."""
         settings = asdict(self.config)
         files.write_yaml(folder / files.CONFIG, settings)
@@ -42,7 +43,7 @@ class Run:
         shown = {f"test/{n}": f"test/{n}" for n in names} | {
             f"val/{n}": f"best/val_{n}" for n in names
         }
-        logger.log_settings(settings | {"parameters": self.parameters}, shown.values())
+        logger.log_settings(settings | {"parameters": self.parameters}, shown.values(), swept)
         trainer = self._trainer(folder, logger, settings)
 
         started = time.perf_counter()
