@@ -6,7 +6,7 @@ defaults:
   - gradients: default
   - data: digits
   - model: lstm
-  - optimizer: adam
+  - optimizer: adamw
   - experiment: null
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none

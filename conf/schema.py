@@ -78,7 +78,7 @@ class IdxConfig(DataConfig):
 @dataclass
 class OptimizerConfig:
     name: str = "adam"  # sgd, adam, adamw
-    lr: float = 3e-3
+    lr: float = 4e-3
     momentum: float = 0.9  # for Adam and AdamW, this is β₁
     weight_decay: float = 0.0  # on weight matrices and kernels, never on biases
     schedule: str = "cosine"  # constant, cosine, linear, step

@@ -1,6 +1,9 @@
 """What a hand-derived backward pass cannot do. It gives first derivatives, in reverse mode."""
 
+from collections.abc import Sequence
+
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 
@@ -21,10 +24,18 @@ def refuse_transforms(engine: str) -> None:
         )
 
 
-def refuse_double_backward(engine: str) -> None:
+def batched(gradients: Sequence[Tensor | None]) -> bool:
+    """Whether a backward pass is running under vmap, as for a vectorised Jacobian."""
+    legacy = torch._C._functorch.is_legacy_batchedtensor
+    return torch._C._are_functorch_transforms_active() or any(
+        g is not None and legacy(g) for g in gradients
+    )
+
+
+def refuse_double_backward(engine: str, gradients: Sequence[Tensor | None]) -> None:
     """Call this inside a backward pass, where gradients are on only under create_graph=True."""
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or batched(gradients):
         raise RuntimeError(
-            f"engine={engine!r} does not support double backward (create_graph=True): "
-            "use engine='autograd'"
+            f"engine={engine!r} does not support double backward (create_graph=True) or batched "
+            "gradients: use engine='autograd'"
         )

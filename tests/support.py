@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.nn.utils.rnn import PackedSequence
 
 ROOT = Path(__file__).parent.parent
-HAND_DERIVED = ["manual"]
+HAND_DERIVED = ["manual", "compiled"]
 NAMED = ["autograd", *HAND_DERIVED]
 ENGINES = [*NAMED, "auto"]
 

@@ -1,5 +1,10 @@
+# @package _global_
 # 70,000 pictures of clothes, 28×28; downloaded, or read from data.root
 defaults:
-  - /schema/idx@_here_
+  - /schema/idx@data
 
-name: fashion_mnist
+data:
+  name: fashion_mnist
+trainer:
+  max_epochs: 12
+  monitor: val/acc

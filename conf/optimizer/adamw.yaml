@@ -1,3 +1,3 @@
 # Adam with decoupled weight decay
 name: adamw
-weight_decay: 0.01
+weight_decay: 0.1

@@ -69,8 +69,10 @@ class _Manual(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("manual")
+        refuse_double_backward("manual", d_outputs)
         (d_output,) = d_outputs
+        if d_output.is_complex():
+            raise RuntimeError("engine='manual' is for real numbers: use engine='autograd'")
         kept = list(ctx.plain)
         for place, tensor in enumerate(ctx.saved_tensors):
             if tensor is not None:  # under autocast, kept tensors come in mixed precisions

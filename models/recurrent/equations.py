@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -125,11 +125,21 @@ def _named(function: str, results: Any, names: Sequence[str]) -> dict[str, Any]:
     return dict(zip(names, results, strict=True))
 
 
-def _version(thing: object, depth: int = 4) -> Hashable:
+def _version(thing: Any, names: Sequence[str] = (), depth: int = 6) -> Hashable:
+    """`names` are those in the function that uses the thing, which include its attributes'."""
     if isinstance(thing, int | float | str):
         return thing
-    if not isinstance(thing, FunctionType) or depth == 0:
+    if thing is None or isinstance(thing, BuiltinFunctionType) or depth == 0:
         return id(thing)
-    used = [thing.__globals__.get(name) for name in thing.__code__.co_names]
-    used += [cell.cell_contents for cell in thing.__closure__ or ()]
-    return thing.__code__, *[_version(item, depth - 1) for item in used]
+    if isinstance(thing, Tensor):
+        return id(thing), thing.requires_grad, thing.is_inference() or thing._version
+    if isinstance(thing, FunctionType):
+        names = thing.__code__.co_names
+        parts = [thing.__globals__.get(name) for name in names]
+        parts += [cell.cell_contents for cell in thing.__closure__ or ()]
+        return thing.__code__, *[_version(part, names, depth - 1) for part in parts]
+    if isinstance(thing, list | tuple | dict):
+        parts = list(thing.values() if isinstance(thing, dict) else thing)
+    else:
+        parts = [getattr(thing, name, None) for name in names]
+    return id(thing), *[_version(part, names, depth - 1) for part in parts]

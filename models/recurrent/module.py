@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from handgrad.errors import require_positive, unknown
 from handgrad.models.recurrent import engines, recording
-from handgrad.models.recurrent.engines.job import Job, Operands
+from handgrad.models.recurrent.engines.job import Operands
 from handgrad.models.recurrent.equations import Equations
 from handgrad.models.recurrent.steps import Steps
 
@@ -29,6 +29,8 @@ class RecurrentModule(nn.Module):
         self, input_size: int, hidden_size: int, bias: bool, engine: str, learn_initial_state: bool
     ) -> None:
         super().__init__()
+        if not hasattr(self, "equations"):
+            raise TypeError(f"{self._get_name()} must set `equations = Equations(...)`")
         for name, size in (("input_size", input_size), ("hidden_size", hidden_size)):
             if not isinstance(size, int):
                 raise TypeError(f"{name} must be an int, got {type(size).__name__}")
@@ -138,8 +140,10 @@ class RecurrentModule(nn.Module):
             initial = [x.new_zeros(steps.batch, size) for size in self.state_sizes]
         per_unit = tuple(getattr(self, name + suffix) for name in self.equations.parameters)
         operands = Operands(x, *self.weights(suffix), per_unit, tuple(initial))  # type: ignore[call-arg]
-        job = Job(self.equations, steps, self.engine, recording.recorder(self, suffix))
-        self.engine_used, output, final = engines.run(job, operands)
+        recorder = recording.recorder(self, suffix)
+        used, output, final = engines.run(self.engine, self.equations, steps, operands, recorder)
+        if used != self.engine_used:
+            self.engine_used = used
         return output, final
 
     def extra_repr(self) -> str:

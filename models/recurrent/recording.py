@@ -1,31 +1,56 @@
-"""Turns what an engine reports into every gate, state and total gradient of a run through time.
+"""Turns what an engine reports into every gate, state and total gradient of a run through time."""
 
-Engines report only the states and the gradients that reach them. Given each step's previous
-state, all the steps are independent, so one call of `step` on all rows recovers the gates.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch._C import _current_graph_task_id as current_backward_pass
 from torch.nn.functional import linear
 
 from handgrad.models.recurrent.engines.guard import own_graph
 from handgrad.models.recurrent.engines.job import Job, Operands
 
+Listener = Callable[[str, "Recording"], None]
+LISTENERS: dict[nn.Module, list[Listener]] = {}
+"""For each module being traced, who wants its recordings. They get the weights' suffix too."""
+
+
+def recorder(module: nn.Module, suffix: str) -> "Recording | None":
+    return Recording(suffix, list(LISTENERS[module])) if module in LISTENERS else None
+
 
 class Recording:
-    """One direction of one layer, in one call. Tensors are (time, batch, size)."""
+    """One direction of one layer, in one call. Tensors come out as (time, batch, size)."""
 
-    def __init__(self, reverse: bool) -> None:
-        self._reverse = reverse
+    def __init__(self, suffix: str, listeners: list[Listener]) -> None:
+        self._suffix, self._listeners = suffix, listeners
+        self._pass = -1  # the backward pass that the gradients are from
+        self._totals: dict[tuple[str, int], Tensor] = {}  # by state and step
         self._incoming: list[Tensor] = []
 
+    def watch(self, job: Job, values: Sequence[Mapping[str, Tensor]]) -> None:
+        """Under autograd, the gradient of a state in the graph is already the total."""
+        self._values = {
+            name: torch.cat([step[name].detach() for step in values]) for name in values[0]
+        }
+        for t, step in enumerate(values):
+            for name in job.equations.states:
+                if step[name].requires_grad:
+                    step[name].register_hook(partial(self._receive, name, t))
+        self._start(job)
+
+    def _receive(self, name: str, t: int, total: Tensor | None) -> None:
+        self._notice_backward()
+        if total is not None:
+            self._totals[name, t] = total.detach()
+
     def forward(self, job: Job, operands: Operands, states: Sequence[Tensor]) -> None:
-        equations, self.steps = job.equations, job.steps
+        """Given every previous state, one call of `step` on all rows recovers the gates."""
+        equations = job.equations
         with own_graph():
             x, W_ih, W_hh, b_ih, b_hh, W_hr, per_unit, initial = operands.map(_copy)
-            previous = list(map(self.steps.previous, map(_copy, states), initial))
+            previous = list(map(job.steps.previous, map(_copy, states), initial))
             ax = linear(x, W_ih, b_ih).requires_grad_()
             known = equations.split_gates(ax, linear(previous[0], W_hh, b_hh))
             known.update(zip(equations.previous, previous, strict=True))
@@ -33,40 +58,51 @@ class Recording:
             self._values = equations.forward(known)
             if W_hr is not None:
                 self._values["h"] = linear(self._values["h"], W_hr)
-        self._states = {name: self._values[name] for name in equations.states}
+        self._start(job)
 
     def backward(self, incoming: Sequence[Tensor]) -> None:
+        self._notice_backward()
         self._incoming = [gradient.detach() for gradient in incoming]
+
+    def _start(self, job: Job) -> None:
+        self.steps, self._states = job.steps, job.equations.states
+        # Activation checkpointing repeats a call during backward. That counts only if it is the
+        # one that then gets the gradients.
+        if current_backward_pass() == -1:
+            self._publish()
+
+    def _notice_backward(self) -> None:
+        if self._pass != current_backward_pass():
+            self._pass, self._totals, self._incoming = current_backward_pass(), {}, []
+            self._publish()
+
+    def _publish(self) -> None:
+        while self._listeners:
+            self._listeners.pop()(self._suffix, self)
 
     def values(self) -> dict[str, Tensor]:
         return {name: self._arrange(rows) for name, rows in self._values.items()}
 
     def grads(self) -> dict[str, Tensor]:
-        """Add the paths inside a step, such as from c to h, to what came from outside it."""
-        if not self._incoming:
+        if self._pass == -1:
             return {}
-        states = list(self._states.values())
-        totals = torch.autograd.grad(states, states, self._incoming, retain_graph=True)
+        states = [self._values[name] for name in self._states]
+        if self._incoming:  # add the paths inside a step, such as from c to h
+            totals = torch.autograd.grad(states, states, self._incoming, retain_graph=True)
+        else:
+            totals = tuple(map(torch.zeros_like, states))
+            pieces = dict(zip(self._states, map(self.steps.split, totals), strict=True))
+            for (name, t), total in self._totals.items():
+                pieces[name][t].copy_(total)
         return dict(zip(self._states, map(self._arrange, totals), strict=True))
 
     def _arrange(self, rows: Tensor) -> Tensor:
         rows = rows.detach()
-        return self.steps.pad(self.steps.reverse(rows) if self._reverse else rows)
+        return self.steps.pad(
+            self.steps.reverse(rows) if self._suffix.endswith("reverse") else rows
+        )
 
 
 def _copy(tensor: Tensor) -> Tensor:
     """Safe from later optimizer steps, and usable in a graph even if made in inference mode."""
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
-
-
-LISTENERS: dict[nn.Module, list[Callable[[str, Recording], None]]] = {}
-"""For each module being traced, who wants its recordings. They get the weights' suffix too."""
-
-
-def recorder(module: nn.Module, suffix: str) -> Recording | None:
-    if module not in LISTENERS:
-        return None
-    recording = Recording(reverse=suffix.endswith("_reverse"))
-    for listener in LISTENERS[module]:
-        listener(suffix, recording)
-    return recording
+    return tensor.detach().clone()

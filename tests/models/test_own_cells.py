@@ -53,7 +53,7 @@ def test_step_alone_gives_layers_directions_packing_and_trace():
     assert layer.engine_used == "autograd"
     torch.testing.assert_close(h[:, 0], layer(x[:2, 0])[1])
     torch.testing.assert_close(steps["l1"].values["h"][1, 0], h[2, 0])
-    with pytest.raises(UserError, match="needs a step_backward"):
+    with pytest.raises(UserError, match="has no step_backward"):
         layer_with(equations, "manual")(x)
 
 

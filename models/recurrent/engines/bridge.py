@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from handgrad.models.hand_derived import refuse_double_backward
-from handgrad.models.recurrent.engines import autograd
+from handgrad.models.hand_derived import batched, refuse_double_backward
 from handgrad.models.recurrent.engines.job import Engine, Job, Operands, Outcome
+from handgrad.models.recurrent.engines.loop import by_autograd
 
 
-def run(engine: Engine, job: Job, operands: Operands) -> Outcome:
+def run(engine: Engine | None, job: Job, operands: Operands) -> Outcome:
+    if engine is None:
+        return by_autograd(job, operands)
     flat = operands.flat()
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in flat):
         output, *final = _ThroughTime.apply(engine, job, *flat)
@@ -39,31 +41,39 @@ class _ThroughTime(torch.autograd.Function):
             for gradient, shape in zip(incoming, shapes, strict=True)
         )
         with without_autocast(operands.x.device):
-            if job.engine == "auto" and torch.is_grad_enabled():
+            if job.engine == "auto" and (torch.is_grad_enabled() or batched(incoming)):
                 return None, None, *_differentiable(job, operands, needed, [d_output, *d_final])
-            refuse_double_backward(job.engine)
+            refuse_double_backward(job.engine, incoming)
             kept = saved[len(needed) :]
-            gradients = ctx.engine.backward(job, operands, kept, d_output, d_final).flat()
+            gradients = ctx.engine.backward(
+                job, operands, kept, d_output, d_final, needed[0]
+            ).flat()
         return None, None, *(g if need else None for g, need in zip(gradients, needed, strict=True))
 
 
 def _differentiable(
     job: Job, operands: Operands, needed: tuple[bool, ...], incoming: list[Tensor]
 ) -> list[Tensor | None]:
-    """For create_graph=True: run the steps again, this time where autograd sees them."""
-    operands = operands.map(lambda tensor: tensor.view_as(tensor))  # apart, even if tied
-    output, final, _ = autograd.run(job, operands)
+    """Run the steps again, this time where autograd sees them."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        operands = operands.map(lambda tensor: tensor.view_as(tensor))  # apart, even if tied
+        output, final, _ = by_autograd(job, operands)
     wanted = [tensor for tensor, need in zip(operands.flat(), needed, strict=True) if need]
     found = iter(
         torch.autograd.grad(
-            [output, *final], wanted, incoming, create_graph=True, allow_unused=True
+            [output, *final], wanted, incoming, create_graph=again, allow_unused=True
         )
     )
     return [next(found) if need else None for need in needed]
 
 
 def autocasting(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return (
+        torch._C._is_any_autocast_enabled()
+        and torch.amp.is_autocast_available(device.type)
+        and torch.is_autocast_enabled(device.type)
+    )
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:

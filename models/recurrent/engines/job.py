@@ -1,10 +1,12 @@
 """What an engine is given: one direction of one layer, over one batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
+from handgrad.models.recurrent.engines.program import Programs
 from handgrad.models.recurrent.equations import Equations
 from handgrad.models.recurrent.steps import Steps
 
@@ -34,13 +36,16 @@ class Operands(NamedTuple):
 
 
 class Recorder(Protocol):
-    """Where an engine reports to `trace`. Both methods take one (rows, size) tensor a state."""
+    """Where an engine reports to `trace`."""
+
+    def watch(self, job: "Job", values: Sequence[Mapping[str, Tensor]]) -> None:
+        """From the autograd engine: each step's results, as they are in the graph."""
 
     def forward(self, job: "Job", operands: Operands, states: Sequence[Tensor]) -> None:
-        """The states after each step."""
+        """From the other engines: each state after every step, as (rows, size)."""
 
     def backward(self, incoming: Sequence[Tensor]) -> None:
-        """The gradient that reached those states from outside the step that made them."""
+        """And the gradient that reached those states from outside the step that made them."""
 
 
 class Job(NamedTuple):
@@ -48,6 +53,8 @@ class Job(NamedTuple):
     steps: Steps
     engine: str  # the one asked for, which may be "auto"
     recorder: Recorder | None
+    programs: Programs | None  # for a compiled engine
+    dtype: torch.dtype  # of the results; if it is half precision, the products may be too
 
 
 class Outcome(NamedTuple):
@@ -68,4 +75,5 @@ class Engine(Protocol):
         kept: Sequence[Tensor],
         d_output: Tensor,
         d_final: Sequence[Tensor],
+        x_needs_gradient: bool,
     ) -> Operands: ...

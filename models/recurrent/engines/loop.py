@@ -10,39 +10,38 @@ from handgrad.models.recurrent.engines.job import Job, Operands, Outcome
 
 
 def unroll(
-    job: Job, operands: Operands, keep: Sequence[str] = (), probes: Sequence[Tensor] = ()
-) -> Outcome:
-    """Run every step, and keep the named values for all rows.
-
-    `probes` are zeros added to the states. Their gradient is the one that `trace` needs.
-    """
+    job: Job, operands: Operands, keep: Sequence[str] = ()
+) -> tuple[Outcome, list[dict[str, Tensor]]]:
+    """Run every step, and keep the named values for all rows. Also returns each step's results."""
     equations, steps = job.equations, job.steps
     x, W_ih, W_hh, b_ih, b_hh, W_hr, per_unit, state = operands
-    probes_at = [steps.split(probe) for probe in probes]
-    outputs, history, kept = [], [], []
+    outputs, kept, results = [], [], []
 
     ax = linear(x, W_ih, b_ih)  # (rows, gates · hidden): it needs no state, so all steps at once
-    for t, ax_t in enumerate(steps.split(ax)):
+    for ax_t in steps.split(ax):
         previous = running(state, len(ax_t))
         ah_t = linear(previous[0], W_hh, b_hh)  # (batch, gates · hidden)
         known = equations.split_gates(ax_t, ah_t)
         known.update(zip(equations.previous, previous, strict=True))
         known.update(zip(equations.parameters, per_unit, strict=True))
-        known.update(equations.forward(known))
-        new = [known[name] for name in equations.states]
+        new = equations.forward(known)
+        kept.append([new[name] if name in new else known[name] for name in keep])
         if W_hr is not None:
-            new[0] = linear(new[0], W_hr)
-        if probes:
-            new = [value + probe[t] for value, probe in zip(new, probes_at, strict=True)]
-        state = updated(state, new)
-        outputs.append(new[0])
-        kept.append([known[name] for name in keep])
+            new["h"] = linear(new["h"], W_hr)
+        state = updated(state, [new[name] for name in equations.states])
+        outputs.append(new["h"])
         if job.recorder:
-            history.append(new)
+            results.append(new)
 
+    return Outcome(torch.cat(outputs), state, joined(kept)), results
+
+
+def by_autograd(job: Job, operands: Operands) -> Outcome:
+    """engine="autograd": PyTorch records the loop and differentiates it."""
+    outcome, results = unroll(job, operands)
     if job.recorder:
-        job.recorder.forward(job, operands, joined(history))
-    return Outcome(torch.cat(outputs), state, joined(kept))
+        job.recorder.watch(job, results)
+    return outcome
 
 
 def running(state: Sequence[Tensor], count: int) -> list[Tensor]:

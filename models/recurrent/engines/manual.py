@@ -19,7 +19,11 @@ def _kept_names(job: Job, operands: Operands) -> list[str]:
 
 
 def forward(job: Job, operands: Operands, keep: bool) -> Outcome:
-    return unroll(job, operands, _kept_names(job, operands) if keep else ())
+    outcome, results = unroll(job, operands, _kept_names(job, operands) if keep else ())
+    if job.recorder:
+        states = [[step[name] for name in job.equations.states] for step in results]
+        job.recorder.forward(job, operands, joined(states))
+    return outcome
 
 
 def backward(
@@ -28,6 +32,7 @@ def backward(
     kept: Sequence[Tensor],
     d_output: Tensor,
     d_final: Sequence[Tensor],
+    x_needs_gradient: bool,
 ) -> Operands:
     equations, steps = job.equations, job.steps
     x, W_ih, W_hh, b_ih, _, W_hr, per_unit, _ = operands
@@ -64,7 +69,7 @@ def backward(
     if job.recorder:
         job.recorder.backward(incoming)
     return Operands(
-        x=dax @ W_ih,
+        x=dax @ W_ih if x_needs_gradient else x,
         W_ih=dax.T @ x,
         W_hh=dah.T @ values["h_prev"],
         b_ih=None if b_ih is None else dax.sum(0),

@@ -1,0 +1,93 @@
+"""Which engine runs a call. Only `auto` may fall back: a named engine runs or raises."""
+
+import warnings
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from handgrad.errors import UserError, unknown
+from handgrad.models.hand_derived import refuse_transforms, under_transform
+from handgrad.models.recurrent.engines import manual
+from handgrad.models.recurrent.engines.guard import Verdict, examine
+from handgrad.models.recurrent.engines.job import Engine, Operands
+from handgrad.models.recurrent.engines.program import Programs
+from handgrad.models.recurrent.equations import Equations
+
+ENGINES = ("auto", "autograd", "manual", "compiled")
+COMPILED_BY_DEFAULT = ("cpu",)  # "cuda" joins once `make test-gpu` has passed on a real GPU
+
+
+class Choice(NamedTuple):
+    name: str
+    engine: Engine | None = None  # None where autograd finds the gradients
+    programs: Programs | None = None
+
+
+AUTOGRAD, MANUAL = Choice("autograd"), Choice("manual", manual)
+
+
+def choose(asked: str, equations: Equations, operands: Operands, steps: int) -> Choice:
+    if asked not in ENGINES:
+        raise unknown("engine", asked, ENGINES)
+    if asked == "autograd" or (asked == "auto" and under_transform()):
+        return AUTOGRAD
+    refuse_transforms(asked)
+    verdict, x = examine(equations), operands.x
+    obstacle = "the weights are complex" if x.is_complex() else verdict.needs_autograd
+    if verdict.stale:
+        obstacle = f"step_backward does not match step: {verdict.stale}"
+    if asked != "auto":
+        if obstacle:
+            raise UserError(f"engine={asked!r} cannot run, as {obstacle}. Use engine='autograd'")
+        if asked == "manual":
+            return MANUAL
+        if obstacle := _not_compilable(verdict, x.device, operands):
+            raise UserError(f"engine='compiled' cannot run {obstacle}. Use engine='manual'")
+    elif obstacle:
+        if verdict.stale:
+            warnings.warn(f"{obstacle}. Using engine='autograd' instead", stacklevel=1)
+        return AUTOGRAD
+    elif steps == 1:  # laying out the weights would cost more than using them once
+        return AUTOGRAD
+    elif x.device.type not in COMPILED_BY_DEFAULT or _not_compilable(verdict, x.device, operands):
+        return MANUAL
+    assert isinstance(verdict.programs, Programs)
+    # No rows means no arithmetic, so there is nothing to compile.
+    return Choice("compiled", _compiled(x.device.type) if len(x) else manual, verdict.programs)
+
+
+def available(equations: Equations, device: torch.device) -> list[str]:
+    """The engines that can be asked for by name, for this cell on this device."""
+    verdict = examine(equations)
+    if verdict.needs_autograd:
+        return ["autograd"]
+    return ["autograd", "manual", *([] if _not_compilable(verdict, device) else ["compiled"])]
+
+
+def _not_compilable(
+    verdict: Verdict, device: torch.device, operands: Operands | None = None
+) -> str | None:
+    if isinstance(verdict.programs, str):
+        return f"a cell that uses {verdict.programs}"
+    if device.type not in ("cpu", "cuda"):
+        return f"on device {device}"
+    if device.type == "cuda" and not _has_triton():
+        return "on CUDA without Triton"
+    if operands and not {type(operands.x), type(operands.W_hh)} <= {Tensor, nn.Parameter}:
+        return "on a subclass of Tensor"
+    return None
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+@cache
+def _compiled(device_type: str) -> Any:
+    """Numba and Triton are slow to import, so each waits until it is needed."""
+    return import_module(f"handgrad.models.recurrent.engines.{device_type}")

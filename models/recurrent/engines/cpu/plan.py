@@ -1,0 +1,186 @@
+"""How a job is shared among threads, and where everything lies in memory.
+
+Threads form `groups`, each with its own sequences, which never wait for one another. Within a group,
+each of `slices` threads has its own units, so its own part of the weights, and they meet every step.
+"""
+
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from handgrad.models.recurrent.engines.cpu.machine import CACHE_LINE, TILE_VECTORS, VECTOR_BITS
+from handgrad.models.recurrent.engines.program import Programs
+
+BLOCK = 48  # a weight gradient is computed this many columns at a time: whole tiles, whole vectors
+SMALL_JOB = 1 << 20  # fewer multiplications than this do not repay waking a second thread
+CACHED_WEIGHTS = 600 << 10  # bytes of W_hh that stay in one core's cache beside the rest
+LEAST_SLICE = 48 << 10  # with fewer bytes of W_hh each, threads spend the step waiting
+LEAST_GROUP = 6  # with fewer sequences each, threads spend the step loading weights
+
+
+class Sizes(NamedTuple):
+    inputs: int
+    hidden: int
+    h_size: int  # less than `hidden` with a projection
+    batch: int
+    rows: int
+    bits: int
+
+
+class Layout(NamedTuple):
+    """Everything that follows from the sizes. Lengths and offsets count elements."""
+
+    inputs: int
+    hidden: int
+    h_size: int
+    batch: int
+    gates: int
+    separate: int
+    states: int
+    parameters: int
+    lanes: int
+    panel: int
+    groups: int
+    slices: int
+    slice_width: int
+    chunk: int  # how many rows share one product with W_ih, or one update of the weight gradients
+    # A row's record: its states, its projected h if any, and what step_backward reads.
+    field: int
+    h_at: int
+    kept_at: int
+    record: int
+    # Row strides in the scratch space
+    a_stride: int
+    x_stride: int
+    d_stride: int
+    # The gradients of all the weights lie end to end, W_ih's first.
+    dW_hh_at: int
+    db_ih_at: int
+    db_hh_at: int
+    dW_hr_at: int
+    d_per_unit_at: int
+    gradients_size: int
+    # Each thread's scratch space, which starts with W_hh in panels.
+    W_ih_at: int
+    W_hr_at: int
+    constants_at: int  # forward: the biases and per-unit parameters; backward: those and their sums
+    a_at: int  # a chunk's pre-activations, or their gradients
+    x_at: int  # a chunk's inputs, or another operand of a weight gradient, or the inputs' gradient
+    d_at: int  # the states' gradients
+    dh_at: int  # with a projection, a chunk's dh; with slices, two steps' parts of dh_prev
+    tile_at: int
+    gradients_at: int  # a later group's share of the weight gradients
+    scratch_size: int
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _team(sizes: Sizes, gates: int, threads: int) -> tuple[int, int]:
+    """How many groups and slices."""
+    inputs, hidden, h_size, batch, rows, bits = sizes
+    if rows * gates * hidden * (inputs + h_size) < SMALL_JOB:
+        return 1, 1
+    if h_size != hidden:  # a projection needs every unit
+        return min(threads, batch), 1
+    weights = gates * hidden * h_size * bits // 8
+    most_slices = max(1, min(threads, weights // LEAST_SLICE))
+    slices = min(most_slices, -(-weights // CACHED_WEIGHTS))
+    groups = max(1, min(threads // slices, batch // LEAST_GROUP if most_slices > 1 else batch))
+    return groups, min(most_slices, threads // groups)
+
+
+@lru_cache(maxsize=1024)
+def layout(programs: Programs, sizes: Sizes, threads: int, backward: bool, keep: bool) -> Layout:
+    """`keep` is, forward, whether a backward pass follows; backward, whether x needs a gradient."""
+    inputs, hidden, h_size, batch, rows, bits = sizes
+    gates = len(set(programs.slot_gates))
+    states, parameters, slots = len(programs.states), len(programs.parameters), len(programs.slots)
+    lanes, line = VECTOR_BITS // bits, CACHE_LINE * 8 // bits
+    panel, projected = TILE_VECTORS * lanes, h_size != hidden
+
+    def stride(length: int) -> int:
+        """Rows a power of two apart would all compete for the same few places in the cache."""
+        length = round_up(length, line)
+        return length + line if length % (8 * line) == 0 else length
+
+    groups, slices = _team(sizes, gates, threads)
+    field = round_up(hidden, line)
+    width = round_up(-(-hidden // slices), line)
+    slices = -(-hidden // width)
+    weights = gates * hidden * (inputs + h_size)
+    large = weights * bits // 8 > slices * CACHED_WEIGHTS
+    chunk = max(min(rows, (768 if backward else 384) if large else 128), batch)
+    a_stride, x_stride = stride((slots + parameters) * width), stride(inputs)
+    d_stride = stride((states + projected) * field)
+    record = stride((states + projected + len(programs.kept) * (keep or backward)) * field)
+
+    biases = gates * hidden
+    gradient_sizes = [biases * inputs, biases * h_size, biases, biases, projected * h_size * hidden]
+    gradients = list(accumulate([*gradient_sizes, parameters * hidden]))
+    if backward:
+        areas = [
+            gates * width * round_up(h_size, panel),
+            gates * width * round_up(inputs, panel) * keep,
+            projected * h_size * round_up(hidden, panel),
+            2 * a_stride,
+            chunk * a_stride,
+            chunk * max(x_stride, round_up(max(inputs, hidden), BLOCK)),
+            batch * d_stride,
+            (chunk if projected else 2 * batch * (slices > 1)) * d_stride,
+            BLOCK * panel,
+            gradients[-1] * (groups > 1),
+        ]
+    else:
+        areas = [
+            h_size * round_up(gates * width, panel),
+            inputs * round_up(gates * width, panel),
+            projected * hidden * round_up(h_size, panel),
+            a_stride,
+            chunk * a_stride,
+            chunk * x_stride,
+            *[0] * 4,
+        ]
+    return Layout._make((
+        inputs, hidden, h_size, batch, gates, slots - gates, states, parameters, lanes, panel,
+        groups, slices, width, chunk,
+        field, projected * states * field, (states + projected) * field, record,
+        a_stride, x_stride, d_stride,
+        *gradients, *accumulate(round_up(area, line) for area in areas),
+    ))  # fmt: skip
+
+
+class Call(NamedTuple):
+    """The addresses for one pass. Tensors' addresses count elements; 0 means that there is none."""
+
+    product: int
+    copy: int
+    transpose: int
+    cell: int  # step, or step_backward
+    one: int  # the number 1
+    slot_gates: int  # this and the next seven are lists of integers
+    starts: int  # each step's first row
+    bounds: int  # each group's first sequence
+    per_unit: int
+    state_in: int  # the initial states, or the final states' gradients
+    state_out: int  # the final states, or the initial states' gradients
+    incoming: int  # for `trace`: where each state's gradients go, at every step
+    signals: int  # how often each thread has met the others
+    thread_number: int  # functions of OpenMP and the system, if there are several threads
+    thread_count: int
+    yield_core: int
+    steps: int
+    keep: int  # whether every row has a record, or two steps' records take turns
+    x: int
+    W_ih: int
+    W_hh: int
+    b_ih: int
+    b_hh: int
+    W_hr: int
+    records: int
+    scratch: int
+    output: int  # or its gradient
+    output_stride: int
+    dx: int
+    gradients: int
