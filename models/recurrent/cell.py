@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from handgrad.models.recurrent.module import RecurrentModule, State
-from handgrad.models.recurrent.steps import Steps
+from handgrad.models.recurrent.steps import equal_steps
 
 
 class RecurrentCell(RecurrentModule):
@@ -47,7 +46,7 @@ class RecurrentCell(RecurrentModule):
         batched = input.dim() == 2
         if not batched:
             input, states = input[None], states and tuple(state[None] for state in states)
-        _, states = self.run("", input, Steps(np.array([len(input)])), states)
+        _, states = self.run("", input, equal_steps(1, len(input)), states)
         if not batched:
             states = tuple(state[0] for state in states)
         return states[0] if len(states) == 1 else states

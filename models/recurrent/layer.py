@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from handgrad.errors import UserError, require_positive
 from handgrad.models.layers.dropout import DROPOUT
 from handgrad.models.recurrent.module import RecurrentModule, State
-from handgrad.models.recurrent.steps import Steps
+from handgrad.models.recurrent.steps import Steps, equal_steps
 
 
 class RecurrentLayer(RecurrentModule):
@@ -99,14 +99,16 @@ class RecurrentLayer(RecurrentModule):
     def _batched(self, input: Tensor, hx: State | None) -> tuple[Any, list[Tensor]]:
         x = input.transpose(0, 1) if self.batch_first else input  # (time, batch, features)
         time, batch, _ = x.shape
-        rows, final = self._stack(x.flatten(0, 1), np.full(time, batch), self._initial(hx, batch))
+        rows, final = self._stack(
+            x.flatten(0, 1), equal_steps(time, batch), self._initial(hx, batch)
+        )
         output = rows.unflatten(0, (time, batch))
         return output.transpose(0, 1) if self.batch_first else output, final
 
     def _unbatched(self, input: Tensor, hx: State | None) -> tuple[Any, list[Tensor]]:
         initial = self._initial(hx)
         initial = initial and tuple(state.unsqueeze(1) for state in initial)
-        output, final = self._stack(input, np.full(len(input), 1), initial)
+        output, final = self._stack(input, equal_steps(len(input), 1), initial)
         return output, [state.squeeze(1) for state in final]
 
     def _packed(self, input: PackedSequence, hx: State | None) -> tuple[Any, list[Tensor]]:
@@ -121,7 +123,7 @@ class RecurrentLayer(RecurrentModule):
         initial = self._initial(hx, int(sizes[0]))
         if initial and sort is not None:
             initial = tuple(state.index_select(1, sort) for state in initial)
-        rows, final = self._stack(rows, sizes, initial, unsort)
+        rows, final = self._stack(rows, Steps(sizes, unsort), initial)
         if unsort is not None:
             final = [state.index_select(1, unsort) for state in final]
         return PackedSequence(rows, batch_sizes, sort, unsort), final
@@ -129,13 +131,11 @@ class RecurrentLayer(RecurrentModule):
     def _stack(
         self,
         x: Tensor,
-        batch_sizes: np.ndarray,
+        steps: Steps,
         initial: tuple[Tensor, ...] | None,
-        order: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         """Every layer and direction, over rows x. States are (layers · directions, batch, ·)."""
-        self._check_rows(x, batch_sizes)
-        steps = Steps(batch_sizes, order)
+        self._check_rows(x)
         directions = 2 if self.bidirectional else 1
         finals = []
         for layer in range(self.num_layers):
@@ -152,10 +152,8 @@ class RecurrentLayer(RecurrentModule):
             x = torch.cat(outputs, dim=1) if self.bidirectional else outputs[0]
         return x, [torch.stack(state) for state in zip(*finals, strict=True)]
 
-    def _check_rows(self, x: Tensor, batch_sizes: np.ndarray) -> None:
+    def _check_rows(self, x: Tensor) -> None:
         dtype = self.weight_ih_l0.dtype
         if x.dtype != dtype and not torch._C._is_any_autocast_enabled():
             raise ValueError(f"{self._get_name()}: expected input of dtype {dtype}, got {x.dtype}")
         self.check_features(x)
-        if len(batch_sizes) == 0:
-            raise RuntimeError(f"{self._get_name()}: expected at least 1 time step, got 0")

@@ -4,7 +4,7 @@ Step t has `batch_sizes[t]` rows, one for each sequence that is still running. L
 come first, so the sizes never grow. A batch of equal lengths is the case of equal sizes.
 """
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -24,6 +24,10 @@ class Steps:
         starts = np.zeros(self.count + 1, np.int64)
         np.cumsum(self.batch_sizes, out=starts[1:])
         return starts
+
+    @cached_property
+    def starts_address(self) -> int:
+        return self.starts.ctypes.data
 
     @cached_property
     def places(self) -> tuple[np.ndarray, np.ndarray]:
@@ -57,6 +61,13 @@ class Steps:
         padded = rows.new_zeros(self.count, self.batch, rows.shape[1])
         padded[self.places] = rows
         return padded if self.order is None else padded.index_select(1, self.order)
+
+
+@lru_cache(maxsize=16)
+def equal_steps(count: int, batch: int) -> Steps:
+    if count == 0:
+        raise RuntimeError("expected at least 1 time step, got 0")
+    return Steps(np.full(count, batch))
 
 
 def _take(rows: Tensor, index: np.ndarray) -> Tensor:

@@ -21,11 +21,11 @@ def run(
     _check(operands, device, dtype, autocast)
     name, engine, programs = choose(asked, equations, operands, steps.count)
     dtype = torch.get_autocast_dtype(device.type) if autocast else dtype
-    job = Job(equations, steps, asked, recorder, programs, dtype)
+    job = Job(equations, steps, asked, recorder, programs, dtype, torch.get_num_threads())
     if dtype.itemsize >= 4:
         output, final, _ = bridge.run(engine, job, operands)
         return name, output, final
-    # Half precision drifts over many steps, so engines get float32 and only the results are rounded.
+    # Half precision drifts over many steps, so engines get float32 and the results are rounded.
     with bridge.without_autocast(device):
         operands = operands.map(Tensor.float)
         output, final, _ = bridge.run(engine, job, operands)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from handgrad.models.hand_derived import batched, refuse_double_backward
-from handgrad.models.recurrent.engines.job import Engine, Job, Operands, Outcome
+from handgrad.models.recurrent.engines.job import Engine, Job, Operands, Outcome, or_zeros
 from handgrad.models.recurrent.engines.loop import by_autograd
 
 
@@ -26,7 +26,7 @@ class _ThroughTime(torch.autograd.Function):
     def forward(ctx: Any, engine: Engine, job: Job, *flat: Any) -> tuple[Tensor, ...]:
         operands = Operands.from_flat(flat, len(job.equations.states))
         output, final, kept = engine.forward(job, operands, keep=True)
-        ctx.engine, ctx.job, ctx.output_shape = engine, job, output.shape
+        ctx.engine, ctx.job = engine, job
         ctx.save_for_backward(*flat, *kept)  # not the output, which callers may edit in place
         ctx.set_materialize_grads(False)
         return output, *final
@@ -35,14 +35,14 @@ class _ThroughTime(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
         job, needed, saved = ctx.job, ctx.needs_input_grad[2:], ctx.saved_tensors
         operands = Operands.from_flat(saved[: len(needed)], len(job.equations.states))
-        shapes = [ctx.output_shape, *(state.shape for state in operands.initial)]
-        d_output, *d_final = (
-            operands.initial[0].new_zeros(()).expand(shape) if gradient is None else gradient
-            for gradient, shape in zip(incoming, shapes, strict=True)
-        )
+        d_output, *d_final = incoming
         with without_autocast(operands.x.device):
             if job.engine == "auto" and (torch.is_grad_enabled() or batched(incoming)):
-                return None, None, *_differentiable(job, operands, needed, [d_output, *d_final])
+                return (
+                    None,
+                    None,
+                    *_differentiable(job, operands, needed, *or_zeros(operands, d_output, d_final)),
+                )
             refuse_double_backward(job.engine, incoming)
             kept = saved[len(needed) :]
             gradients = ctx.engine.backward(
@@ -52,7 +52,11 @@ class _ThroughTime(torch.autograd.Function):
 
 
 def _differentiable(
-    job: Job, operands: Operands, needed: tuple[bool, ...], incoming: list[Tensor]
+    job: Job,
+    operands: Operands,
+    needed: tuple[bool, ...],
+    d_output: Tensor,
+    d_final: tuple[Tensor, ...],
 ) -> list[Tensor | None]:
     """Run the steps again, this time where autograd sees them."""
     again = torch.is_grad_enabled()
@@ -62,7 +66,7 @@ def _differentiable(
     wanted = [tensor for tensor, need in zip(operands.flat(), needed, strict=True) if need]
     found = iter(
         torch.autograd.grad(
-            [output, *final], wanted, incoming, create_graph=again, allow_unused=True
+            [output, *final], wanted, [d_output, *d_final], create_graph=again, allow_unused=True
         )
     )
     return [next(found) if need else None for need in needed]

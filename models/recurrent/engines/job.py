@@ -35,6 +35,17 @@ class Operands(NamedTuple):
         return Operands.from_flat(flat, len(self.initial))
 
 
+def or_zeros(
+    operands: Operands, d_output: Tensor | None, d_final: Sequence[Tensor | None]
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The gradients of an engine's results, with zeros for those that the loss did not use."""
+    h = operands.initial[0]
+    if d_output is None:
+        d_output = h.new_zeros(()).expand(len(operands.x), h.shape[1])
+    pairs = zip(d_final, operands.initial, strict=True)
+    return d_output, tuple(torch.zeros_like(state) if d is None else d for d, state in pairs)
+
+
 class Recorder(Protocol):
     """Where an engine reports to `trace`."""
 
@@ -55,6 +66,7 @@ class Job(NamedTuple):
     recorder: Recorder | None
     programs: Programs | None  # for a compiled engine
     dtype: torch.dtype  # of the results; if it is half precision, the products may be too
+    threads: int  # torch's count at the forward pass, which decides how the batch is shared out
 
 
 class Outcome(NamedTuple):
@@ -73,7 +85,7 @@ class Engine(Protocol):
         job: Job,
         operands: Operands,
         kept: Sequence[Tensor],
-        d_output: Tensor,
-        d_final: Sequence[Tensor],
+        d_output: Tensor | None,  # None stands for zeros
+        d_final: Sequence[Tensor | None],
         x_needs_gradient: bool,
     ) -> Operands: ...

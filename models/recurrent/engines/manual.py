@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from handgrad.models.recurrent.engines.job import Job, Operands, Outcome
+from handgrad.models.recurrent.engines.job import Job, Operands, Outcome, or_zeros
 from handgrad.models.recurrent.engines.loop import joined, running, unroll, updated
 
 
@@ -30,18 +30,19 @@ def backward(
     job: Job,
     operands: Operands,
     kept: Sequence[Tensor],
-    d_output: Tensor,
-    d_final: Sequence[Tensor],
+    d_output: Tensor | None,
+    d_final: Sequence[Tensor | None],
     x_needs_gradient: bool,
 ) -> Operands:
     equations, steps = job.equations, job.steps
     x, W_ih, W_hh, b_ih, _, W_hr, per_unit, _ = operands
+    d_output, d_state = or_zeros(operands, d_output, d_final)
     values = dict(zip(_kept_names(job, operands), kept, strict=True))
     values_at = {name: steps.split(rows) for name, rows in values.items()}
     d_output_at = steps.split(d_output)
     incoming_at, d_arguments_at = [], []
 
-    d_state = tuple(d_final)  # a sequence's rows wait here until the loop reaches its last step
+    # A sequence's rows wait in d_state until the loop reaches its last step.
     for t in reversed(range(steps.count)):
         dh, *d_others = running(d_state, len(d_output_at[t]))
         dh = dh + d_output_at[t]  # h fed the next step, and it was this step's output

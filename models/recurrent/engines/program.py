@@ -1,6 +1,6 @@
 """A cell's equations as a list of element-wise instructions, for the compilers.
 
-`step` is called once with symbols in place of tensors, and each operation on them is noted. The list
+`step` is called once with symbols in place of tensors, and each operation is noted. The list
 is all that a kernel depends on, so an edit to any helper or constant gives a new kernel.
 """
 
@@ -21,12 +21,14 @@ class Program(NamedTuple):
     instructions: tuple[tuple[Any, ...], ...]
     results: tuple[tuple[str, int], ...]  # each one's name and place
 
-    def evaluate(self, back_end: Any, load: Callable[[str], Any]) -> dict[str, Any]:
-        """Run the instructions on `back_end`, which has a method for each operation."""
+    def evaluate(self, back_end: Any, sources: Mapping[str, Any]) -> dict[str, Any]:
+        """Run the instructions on `back_end`, which has a method for each operation, and
+        `load` for what `sources` gives for an input's name.
+        """
         values: list[Any] = []
         for operation, *arguments in self.instructions:
             if operation == "input":
-                values.append(load(*arguments))
+                values.append(back_end.load(sources[arguments[0]]))
             elif operation == "constant":
                 values.append(back_end.constant(*arguments))
             else:

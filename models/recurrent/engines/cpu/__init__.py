@@ -1,36 +1,34 @@
-"""engine="compiled" on a CPU: turns tensors into a plan of addresses, and runs a time loop on it."""
+"""engine="compiled" on a CPU: turns tensors into a plan of addresses, and runs a loop on it."""
 
 from array import array
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from handgrad.models.recurrent.engines.cpu import cell, matrices, team
-from handgrad.models.recurrent.engines.cpu.machine import empty
-from handgrad.models.recurrent.engines.cpu.plan import Call, Layout, Sizes, layout
-from handgrad.models.recurrent.engines.cpu.thread import SIGNAL_GAP
+from handgrad.models.recurrent.engines.cpu.memory import fresh, workspace
+from handgrad.models.recurrent.engines.cpu.plan import Layout, Sizes, layout
 from handgrad.models.recurrent.engines.job import Job, Operands, Outcome
 from handgrad.models.recurrent.engines.program import Programs
 from handgrad.models.recurrent.steps import Steps
 
+_ONES = {8 * one.itemsize: one for one in (np.ones(1, np.float32), np.ones(1, np.float64))}
+
 
 def forward(job: Job, operands: Operands, keep: bool) -> Outcome:
-    keep = keep or job.recorder is not None
-    x, batch = operands.x, job.steps.batch
-    place = _layout(job, operands, 1, False, keep)
-    records = empty(batch + (len(x) if keep else batch), place.record, like=x)
-    output = empty(len(x), place.h_size, like=x)
-    final = tuple(x.new_empty(state.shape) for state in operands.initial)
-    _run(job, operands, False, keep, records, operands.initial, final, output)
+    x, initial, sizes = operands.x, operands.initial, _sizes(job, operands)
+    place, _ = _prepared(job.programs, sizes, job.threads, False, keep, False)
+    records = workspace(x, place.records_size)
+    output = fresh(x, sizes.rows, sizes.h_size)
+    final = tuple([x.new_empty(state.shape) for state in initial])
+    traced = _for_trace(job, operands)
+    tensors = (*operands[:6], records, None, None, *operands.per_unit, *initial, *final, *traced)
+    _run(job, sizes, False, keep, output, tensors)
     if job.recorder:
-        states = [
-            records[batch:, at * place.field :][:, : place.hidden] for at in range(len(final))
-        ]
-        job.recorder.forward(job, operands, [output, *states[1:]])
+        job.recorder.forward(job, operands, traced)
     return Outcome(output, final, (records,))
 
 
@@ -38,43 +36,31 @@ def backward(
     job: Job,
     operands: Operands,
     kept: Sequence[Tensor],
-    d_output: Tensor,
-    d_final: Sequence[Tensor],
+    d_output: Tensor | None,
+    d_final: Sequence[Tensor | None],
     x_needs_gradient: bool,
 ) -> Operands:
     x, W_ih, W_hh, b_ih, _, W_hr, per_unit, initial = operands
-    place = _layout(job, operands, 1, True, x_needs_gradient)
-    if d_output.stride(0) == 0:  # one row for all, as the gradient of a sum is
-        d_output = d_output[:1].contiguous().expand_as(d_output)
-    elif d_output.stride(1) != 1:
-        d_output = d_output.contiguous()
-    dx = empty(*x.shape, like=x) if x_needs_gradient else None
-    flat = empty(place.gradients_size, like=x)
-    d_initial = tuple(x.new_empty(state.shape) for state in initial)
-    incoming = [x.new_empty(len(x), state.shape[1]) for state in initial] if job.recorder else []
-    records = kept[0].contiguous()
-    _run(
-        job,
-        operands,
-        True,
-        x_needs_gradient,
-        records,
-        d_final,
-        d_initial,
-        d_output,
-        dx,
-        flat,
-        incoming,
-    )
+    sizes = _sizes(job, operands)
+    place, _ = _prepared(job.programs, sizes, job.threads, True, x_needs_gradient, False)
+    if d_output is not None and d_output.stride(1) != 1:
+        one_for_all = d_output.stride(0) == 0  # as the gradient of a sum is
+        d_output = (
+            d_output[:1].contiguous().expand_as(d_output) if one_for_all else d_output.contiguous()
+        )
+    dx = fresh(x, *x.shape) if x_needs_gradient else None
+    flat = fresh(x, place.gradients_size)
+    d_initial = tuple([x.new_empty(state.shape) for state in initial])
+    incoming = _for_trace(job, operands)
+    tensors = (*operands[:6], kept[0], dx, flat, *per_unit, *d_final, *d_initial, *incoming)
+    _run(job, sizes, True, x_needs_gradient, d_output, tensors)
     if job.recorder:
         job.recorder.backward(incoming)
 
     def part(like: Tensor | None, at: int) -> Any:
-        return (
-            None
-            if like is None
-            else flat.as_strided(like.shape, (like.shape[-1], 1)[-like.dim() :], at)
-        )
+        if like is None:
+            return None
+        return flat.as_strided(like.shape, (like.shape[1], 1) if like.dim() == 2 else (1,), at)
 
     return Operands(
         x if dx is None else dx,
@@ -83,78 +69,60 @@ def backward(
         part(b_ih, place.db_ih_at),
         part(b_ih, place.db_hh_at),
         part(W_hr, place.dW_hr_at),
-        tuple(part(p, place.d_per_unit_at + k * place.hidden) for k, p in enumerate(per_unit)),
+        tuple([part(p, place.d_per_unit_at + k * sizes.hidden) for k, p in enumerate(per_unit)]),
         d_initial,
     )
 
 
-def _layout(job: Job, operands: Operands, threads: int, is_backward: bool, keep: bool) -> Layout:
-    assert job.programs is not None
-    rows, inputs = operands.x.shape
-    gate_rows, h_size = operands.W_hh.shape
-    hidden, bits = gate_rows // len(job.equations.gates), 8 * operands.x.itemsize
-    return layout(
-        job.programs,
-        Sizes(inputs, hidden, h_size, job.steps.batch, rows, bits),
-        threads,
-        is_backward,
-        keep,
-    )
+def _for_trace(job: Job, operands: Operands) -> list[Any]:
+    x = operands.x
+    return [job.recorder and x.new_empty(len(x), state.shape[1]) for state in operands.initial]
+
+
+def _sizes(job: Job, operands: Operands) -> Sizes:
+    (rows, inputs), (gate_rows, h_size) = operands.x.shape, operands.W_hh.shape
+    hidden = gate_rows // len(job.equations.gates)
+    return Sizes(inputs, hidden, h_size, job.steps.batch, rows, 8 * operands.x.itemsize)
+
+
+@lru_cache(maxsize=1024)
+def _prepared(
+    programs: Programs, sizes: Sizes, threads: int, is_backward: bool, keep: bool, alone: bool
+) -> tuple[Layout, bytes]:
+    """The layout, and the start of the plan: what is the same in every call with these sizes."""
+    place = layout(programs, sizes, threads if team.POSSIBLE else 1, is_backward, keep, alone)
+    kernels = (*matrices.kernels(sizes.bits), cell.kernels(programs, sizes.bits)[is_backward])
+    one = _ONES[sizes.bits].ctypes.data * 8 // sizes.bits
+    return place, array("q", (*place, *kernels, *team.FUNCTIONS, one)).tobytes()
 
 
 def _run(
     job: Job,
-    operands: Operands,
+    sizes: Sizes,
     is_backward: bool,
     keep: bool,
-    records: Tensor,
-    state_in: Sequence[Tensor],
-    state_out: Sequence[Tensor],
-    output: Tensor,
-    dx: Tensor | None = None,
-    gradients: Tensor | None = None,
-    incoming: Sequence[Tensor] = (),
+    output: Tensor | None,
+    tensors: Sequence[Tensor | None],
 ) -> None:
-    size, steps = operands.x.itemsize, job.steps
-    alive: list[Any] = []  # whatever the plan points to must outlive the loop
-
-    def address(tensor: Tensor | None) -> int:
-        if tensor is None:
-            return 0
-        alive.append(tensor.contiguous())
-        return alive[-1].data_ptr() // size
-
-    def integers(values: Any) -> int:
-        alive.append(array("q", values))
-        return alive[-1].buffer_info()[0]
-
-    matrix_kernels, cell_kernels, one, slot_gates = _kernels(job.programs, operands.x.dtype)
-    for threads in (team.threads(), 1):  # again alone, if OpenMP would not start a whole team
-        place = _layout(job, operands, threads, is_backward, keep)
+    """`tensors` are in the order of the last fields of `Call`, and then of the first lists."""
+    assert job.programs is not None
+    steps, size = job.steps, sizes.bits // 8
+    dense = [None if tensor is None else tensor.contiguous() for tensor in tensors]
+    addresses = [0 if tensor is None else tensor.data_ptr() // size for tensor in dense]
+    rows = (0, 0) if output is None else (output.data_ptr() // size, output.stride(0))
+    for alone in (False, True):  # again alone, if OpenMP would not start a whole team
+        place, start = _prepared(job.programs, sizes, job.threads, is_backward, keep, alone)
         team_size = place.groups * place.slices
-        signals = array("q", bytes(8 * SIGNAL_GAP * team_size))
-        call = Call._make((
-            *matrix_kernels, cell_kernels[is_backward], address(one), integers(slot_gates),
-            integers(steps.starts.tobytes()), integers(_bounds(steps, place.groups)),
-            integers(map(address, operands.per_unit)),
-            integers(map(address, state_in)), integers(map(address, state_out)),
-            integers(map(address, incoming)) if incoming else 0,
-            signals.buffer_info()[0], *team.FUNCTIONS, steps.count, keep or is_backward,
-            *map(address, operands[:6]), address(records),
-            address(empty(team_size * place.scratch_size, like=records)),
-            output.data_ptr() // size,
-            output.stride(0),
-            address(dx), address(gradients),
+        scratch = workspace(tensors[0], team_size * place.scratch_size)  # type: ignore[arg-type]
+        plan = array("q", start)
+        plan.extend((
+            steps.starts_address, steps.count, scratch.data_ptr() // size, *rows, *addresses,
+            *job.programs.slot_gates, *_bounds(steps, place.groups),
         ))  # fmt: skip
-        team.run(is_backward, array("q", place + call), team_size)
-        if signals[0]:
+        plan.frombytes(bytes(8 * (place.plan_size - len(plan))))  # the signals start at zero
+        team.run(is_backward, plan, place.alone)
+        if plan[place.signals]:
             return
-
-
-@cache
-def _kernels(programs: Programs, dtype: torch.dtype) -> tuple[Any, ...]:
-    bits, one = 8 * dtype.itemsize, torch.ones(1, dtype=dtype, device="cpu")
-    return matrices.kernels(bits), cell.kernels(programs, bits), one, programs.slot_gates
 
 
 def _bounds(steps: Steps, groups: int) -> list[int]:

@@ -15,102 +15,104 @@ from handgrad.models.recurrent.engines.cpu.thread import (
     load_per_unit,
     meet_group,
     multiply,
-    number,
     pad,
     plan_at,
-    record,
+    records,
+    report,
+    roles,
     running,
     share,
     state_columns,
+    wait_for_all,
     whole,
 )  # fmt: skip
 
 
 def backward(address: int) -> None:
     p = plan_at(address)
-    thread = number(p)
-    if thread < 0:
-        return
-    own = share(p, thread)
+    first, end = roles(p)
+    for thread in range(first, end):
+        _all_steps(p, share(p, thread))
+        finish(p, thread)
+    for thread in range(first, end):
+        wait_for_all(p)
+        _add_groups(p, thread)
+
+
+@helper
+def _all_steps(p: Plan, own: Share) -> None:
     _prepare(p, own)
     end = p.steps
     while not running(p, own, end - 1):
         end -= 1
     add = False  # the first chunk sets the weight gradients, and later ones add to them
+    _, top = records(p, own)
     while end:
         t, rows = end, 0
         while t and rows + running(p, own, t - 1) <= p.chunk:
             t -= 1
-            rows += _step(p, own, t, rows)
-        _weight_gradients(p, own, t, end, rows, add)
+            rows += _step(p, own, t, rows, top - (rows + running(p, own, t)) * p.record)
+        _weight_gradients(p, own, t, end, top, rows, add)
         if p.dx:
             _input_gradient(p, own, t, end, rows)
-        end, add = t, True
+        end, top, add = t, top - rows * p.record, True
     _store_sums(p, own)
-    finish(p, own)
-    _add_groups(p, own)
 
 
 @helper
 def _prepare(p: Plan, own: Share) -> None:
     """Lay out this thread's weights, and start from the final states' gradients."""
-    depth = p.gates * own.width
+    depth = p.gates * own.units
     for gate in range(p.gates):
-        top = gate * own.width * p.panel
+        top = gate * own.units * p.panel
         W_hh = (p.W_hh + gate_row(p, own, gate + p.separate) * p.h_size, p.h_size)
-        _pack(p, own.scratch + top, depth, W_hh, own.units, own.width)
+        _pack(p, own.scratch + top, depth, W_hh, own.units)
         if p.dx:
             W_ih = (p.W_ih + gate_row(p, own, gate) * p.inputs, p.inputs)
-            _pack(p, own.scratch + p.W_ih_at + top, depth, W_ih, own.units, own.width)
+            _pack(p, own.scratch + p.W_ih_at + top, depth, W_ih, own.units)
     if p.W_hr:
-        _pack(p, own.scratch + p.W_hr_at, p.h_size, (p.W_hr, p.hidden), p.h_size, p.h_size)
+        _pack(p, own.scratch + p.W_hr_at, p.h_size, (p.W_hr, p.hidden), p.h_size)
     sums = own.scratch + p.constants_at
     pad(p, (sums, 0), (sums, 0), 1, 0, p.a_stride)
     load_per_unit(p, own, sums + p.a_stride)
     for state in range(p.states):
         at, columns, size = state_columns(p, own, state)
-        d_final = item(p.state_in, state) + own.first_sequence * size + own.first_unit
+        given = item(p, p.state_in + state)
+        d_final = given + own.first_sequence * size + own.first_unit
         pad(
             p,
             (own.scratch + p.d_at + at, p.d_stride),
             (d_final, size),
             own.sequences,
-            columns,
+            columns if given else 0,
             whole(p, columns),
         )
 
 
 @helper
-def _pack(p: Plan, panels: int, depth: int, W: Matrix, rows: int, height: int) -> None:
-    """Cut rows of W into panels, with rows of zeros after them up to `height`."""
+def _pack(p: Plan, panels: int, depth: int, W: Matrix, rows: int) -> None:
+    """Cut rows of W into panels, so that a product reads them in order."""
     source, columns = W
-    for top in range(0, height, p.lanes):
-        real = max(0, min(p.lanes, rows - top))
+    for top in range(0, rows, 16):
         for left in range(0, columns, p.panel):
-            to, count = panels + left * depth + top * p.panel, min(p.panel, columns - left)
-            pad(
-                p,
-                (to, p.panel),
-                (source + top * columns + left, columns),
-                real,
-                count,
-                whole(p, count),
+            to, count = (
+                (panels + left * depth + top * p.panel, p.panel),
+                min(p.panel, columns - left),
             )
-            pad(p, (to + real * p.panel, p.panel), W, min(p.lanes, height - top) - real, 0, p.panel)
+            part = (source + top * columns + left, columns)
+            pad(p, to, part, min(16, rows - top), count, whole(p, count))
 
 
 @helper
-def _step(p: Plan, own: Share, t: int, chunk_row: int) -> int:
+def _step(p: Plan, own: Share, t: int, chunk_row: int, new: int) -> int:
     """Take the states' gradients one step back. Returns how many rows the step had."""
     rows, row, unit = running(p, own, t), first_row(p, own, t), own.first_unit
     d, da = own.scratch + p.d_at, own.scratch + p.a_at + chunk_row * p.a_stride
-    at, columns, size = state_columns(p, own, 0)
+    at, columns, _ = state_columns(p, own, 0)
     dh = (d + at, p.d_stride)
-    copy(p, dh, (p.output + row * p.output_stride + unit, p.output_stride), rows, columns, True)
-    for state in range(p.states if p.incoming else 0):
-        at, columns, size = state_columns(p, own, state)
-        to = item(p.incoming, state) + row * size + unit
-        copy(p, (to, size), (d + at, p.d_stride), rows, columns, False)
+    if p.output:
+        copy(p, dh, (p.output + row * p.output_stride + unit, p.output_stride), rows, columns, True)
+    report(p, own, t, (d, p.d_stride))
     h_width = whole(p, p.h_size)
     if p.W_hr:
         copy(
@@ -125,14 +127,15 @@ def _step(p: Plan, own: Share, t: int, chunk_row: int) -> int:
             p, (d, p.d_stride), (0, 0), dh, own.scratch + p.W_hr_at, rows, own.width, p.h_size, t
         )
 
-    previous, new = record(p, own, t - 1) + unit, record(p, own, t) + unit
+    new += unit
+    previous = new - running(p, own, t - 1) * p.record
     call(0, (
-        p.cell, da, p.a_stride, d + unit, p.d_stride, own.units,
+        p.cell, da, p.a_stride, d + unit, p.d_stride,
         own.scratch + p.constants_at + p.a_stride, previous, new, new + p.kept_at,
-        p.record, p.field, rows, own.width,
+        p.record, p.field, rows, own.units,
     ))  # fmt: skip
 
-    dah, depth = (da + p.separate * own.width, p.a_stride), p.gates * own.width
+    dah, depth = (da + p.separate * own.units, p.a_stride), p.gates * own.units
     if p.slices == 1:
         multiply(p, dh, (0, 0) if p.W_hr else dh, dah, own.scratch, rows, h_width, depth, t)
     else:  # each slice's gates give a part of every unit's dh_prev
@@ -158,18 +161,24 @@ def _gradients(p: Plan, group: int) -> int:
 
 
 @helper
-def _weight_gradients(p: Plan, own: Share, start: int, end: int, rows: int, add: bool) -> None:
-    """dW = daᵀ x over a chunk, whose rows run from step end − 1 back to step `start`."""
+def _weight_gradients(
+    p: Plan, own: Share, start: int, end: int, top: int, rows: int, add: bool
+) -> None:
+    """dW = daᵀ x over a chunk, whose rows run from step end − 1 back to step `start`.
+
+    Its records end at `top`.
+    """
     da, gradients = own.scratch + p.a_at, _gradients(p, own.thread // p.slices)
     for which in range(3 if p.W_hr else 2):  # W_ih, W_hh, W_hr
         size = p.inputs if which == 0 else p.h_size if which == 1 else p.hidden
-        to = own.scratch + p.x_at
+        to, new = own.scratch + p.x_at, top
         for t in range(end - 1, start - 1, -1):
+            count = running(p, own, t)
+            new -= count * p.record
             source, stride = p.x + first_row(p, own, t) * size, size
             if which:
-                source = record(p, own, t - 1) + p.h_at if which == 1 else record(p, own, t)
-                stride = p.record
-            count = running(p, own, t)
+                previous = new - running(p, own, t - 1) * p.record
+                source, stride = previous + p.h_at if which == 1 else new, p.record
             for left in range(0, size, BLOCK):
                 copy(
                     p,
@@ -182,7 +191,7 @@ def _weight_gradients(p: Plan, own: Share, start: int, end: int, rows: int, add:
             to += count * BLOCK
         if which < 2:
             slot, dW = which * p.separate, gradients + which * p.dW_hh_at
-            _outer(p, own, (dW, size), (da + slot * own.width, p.a_stride), slot, rows, add)
+            _outer(p, own, (dW, size), (da + slot * own.units, p.a_stride), slot, rows, add)
         else:
             _outer(
                 p,
@@ -193,7 +202,10 @@ def _weight_gradients(p: Plan, own: Share, start: int, end: int, rows: int, add:
                 rows,
                 add,
             )
-    sums, columns = own.scratch + p.constants_at, (p.gates + p.separate + p.parameters) * own.width
+    sums, columns = (
+        own.scratch + p.constants_at,
+        whole(p, (p.gates + p.separate + p.parameters) * own.units),
+    )
     call(
         0, (p.product, sums, 0, sums, 0, p.one, 0, 0, da, p.a_stride, p.panel, 1, columns, rows, 0)
     )
@@ -210,50 +222,22 @@ def _outer(
     to, size = dW
     tile, gated = own.scratch + p.tile_at, first_slot >= 0
     units = own.units if gated else p.h_size
-    width = whole(p, units)
-    columns = p.gates * width if gated else width
+    columns = p.gates * units if gated else units
     for left in range(0, columns, p.panel):
         across = min(p.panel, columns - left)
         for top in range(0, size, BLOCK):
             down, operand = min(BLOCK, size - top), own.scratch + p.x_at + top * rows
-            call(
-                0,
-                (
-                    p.product,
-                    tile,
-                    p.panel,
-                    0,
-                    0,
-                    operand,
-                    1,
-                    BLOCK,
-                    d[0] + left,
-                    d[1],
-                    0,
-                    down,
-                    across,
-                    rows,
-                    0,
-                ),
-            )
-            for lane in range(0, across, p.lanes):
-                gate, unit = divmod(left + lane, width)
+            call(0, (
+                p.product, tile, p.panel, 0, 0, operand, 1, BLOCK, d[0] + left, d[1], 0,
+                down, whole(p, across), rows, 0,
+            ))  # fmt: skip
+            lane = 0
+            while lane < across:
+                gate, unit = divmod(left + lane, units)
                 row = unit + (gate_row(p, own, first_slot + gate) if gated else 0)
-                count = min(p.lanes, units - unit)
-                call(
-                    0,
-                    (
-                        p.transpose,
-                        to + row * size + top,
-                        size,
-                        tile + lane,
-                        p.panel,
-                        down,
-                        count,
-                        down,
-                        add,
-                    ),
-                )
+                there, count = to + row * size + top, min(units - unit, across - lane)
+                call(0, (p.transpose, there, size, tile + lane, p.panel, down, count, down, add))
+                lane += count
 
 
 @helper
@@ -261,7 +245,7 @@ def _input_gradient(p: Plan, own: Share, start: int, end: int, rows: int) -> Non
     """dx = da W_ih over a chunk. Each slice gives a part, and they take turns to add the parts."""
     dx, da = (own.scratch + p.x_at, p.x_stride), (own.scratch + p.a_at, p.a_stride)
     multiply(
-        p, dx, (0, 0), da, own.scratch + p.W_ih_at, rows, whole(p, p.inputs), p.gates * own.width, 0
+        p, dx, (0, 0), da, own.scratch + p.W_ih_at, rows, whole(p, p.inputs), p.gates * own.units, 0
     )
     meet_group(p, own)
     at = p.x_at
@@ -281,12 +265,12 @@ def _store_sums(p: Plan, own: Share) -> None:
             copy(
                 p,
                 (gradients + at + gate_row(p, own, slot), 0),
-                (sums + slot * own.width, 0),
+                (sums + slot * own.units, 0),
                 1,
                 own.units,
                 False,
             )
-    per_unit = (sums + (p.gates + p.separate) * own.width, own.width)
+    per_unit = (sums + (p.gates + p.separate) * own.units, own.units)
     copy(
         p,
         (gradients + p.d_per_unit_at + own.first_unit, p.hidden),
@@ -297,17 +281,17 @@ def _store_sums(p: Plan, own: Share) -> None:
     )
     for state in range(p.states):
         at, columns, size = state_columns(p, own, state)
-        to = item(p.state_out, state) + own.first_sequence * size + own.first_unit
+        to = item(p, p.state_out + state) + own.first_sequence * size + own.first_unit
         copy(p, (to, size), (own.scratch + p.d_at + at, p.d_stride), own.sequences, columns, False)
 
 
 @helper
-def _add_groups(p: Plan, own: Share) -> None:
+def _add_groups(p: Plan, thread: int) -> None:
     """Each thread sums its stretch of the weight gradients, in a fixed order."""
     threads = p.groups * p.slices
     start, end = (
-        p.gradients_size * own.thread // threads,
-        p.gradients_size * (own.thread + 1) // threads,
+        p.gradients_size * thread // threads,
+        p.gradients_size * (thread + 1) // threads,
     )
     for group in range(1, p.groups):
         copy(p, (p.gradients + start, 0), (_gradients(p, group) + start, 0), 1, end - start, True)

@@ -1,11 +1,11 @@
 """A cell's `step` and `step_backward` as kernels over a block of rows and units.
 
-A row of `a` holds the pre-activations, `width` units each. A row's record holds its states, and at
+A row of `a` holds the pre-activations, `units` apart. A row's record holds its states, and at
 `kept` whatever else step_backward reads, `field` apart. A row of `d` holds the states' gradients.
+Fields are whole vectors, and nothing reads what lands in their spare lanes.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -16,95 +16,104 @@ from handgrad.models.recurrent.engines.cpu.jit import compiled, digest, emitted
 from handgrad.models.recurrent.engines.cpu.vectors import I64, Value, Vectors
 from handgrad.models.recurrent.engines.program import Programs
 
-
-class Cell(NamedTuple):
-    programs: Programs
-    bits: int
+_CELLS: dict[int, tuple[Programs, int]] = {}  # by digest: only a number passes into Numba
 
 
-_CELLS: dict[int, Cell] = {}  # by digest, since only a number can pass into Numba as a constant
+class Block(NamedTuple):
+    a: Value  # or, backward, where its gradient goes, and after it the parameters'
+    a_stride: Value
+    parameters: Value
+    previous: Value
+    new: Value
+    kept: Value  # 0 if nothing is to be kept
+    record: Value
+    field: Value
+    rows: Value
+    units: Value
 
 
-@contextmanager
-def _each_vector(
-    v: Vectors, programs: Programs, parameters: Value, previous: Value, new: Value, kept: Value,
-    record: Value, field: Value, rows: Value, width: Value,
-) -> Iterator[tuple[Value, Value, dict[str, Value]]]:  # fmt: skip
-    """Loops over the block. Gives the row, the unit, and where each named value is."""
-    with (
-        cgutils.for_range(v.builder, rows) as loop,
-        cgutils.for_range_slice(v.builder, I64(0), width, I64(v.lanes)) as (unit, _),
-    ):
-        places = _fields(v, programs.parameters, parameters, width, (unit, 1))
-        for names, address in (
-            (programs.previous, previous),
-            (programs.states, new),
-            (programs.kept, kept),
-        ):
-            places |= _fields(v, names, address, field, (loop.index, record), (unit, 1))
-        yield loop.index, unit, places
+class Place(NamedTuple):
+    """One turn of the loop over a block."""
+
+    v: Vectors
+    row: Value
+    unit: Value
+    mask: Value  # the lanes that hold units
+
+    def fields(
+        self, names: Sequence[str], address: Value, gap: Value, stride: Value
+    ) -> dict[str, Value]:
+        first = self.v.offset(self.v.pointer(address), (self.row, stride), (self.unit, 1))
+        return {name: self.v.offset(first, (place, gap)) for place, name in enumerate(names)}
+
+    def recorded(self, programs: Programs, block: Block) -> dict[str, Value]:
+        return (
+            self.fields(programs.parameters, block.parameters, block.units, 0)
+            | self.fields(programs.previous, block.previous, block.field, block.record)
+            | self.fields(programs.states, block.new, block.field, block.record)
+            | self.fields(programs.kept, block.kept, block.field, block.record)
+        )
 
 
-def _fields(
-    v: Vectors, names: tuple[str, ...], address: Value, gap: Value, *terms: tuple[Value, Value]
-) -> dict[str, Value]:
-    return {
-        name: v.offset(v.pointer(address), (place, gap), *terms) for place, name in enumerate(names)
-    }
+def _places(builder: ir.IRBuilder, bits: int, block: Block) -> Iterator[Place]:
+    """Emits the loops, with the caller's code as the body of each.
+
+    A step is one long chain of dependent instructions, so two registers go through it side by side.
+    """
+    one, two = Vectors(builder, bits), Vectors(builder, bits, registers=2)
+    in_pairs = builder.and_(builder.add(block.units, I64(one.lanes - 1)), I64(-two.lanes))
+    with cgutils.for_range(builder, block.rows) as row:
+        for v, start, end in ((two, I64(0), in_pairs), (one, in_pairs, block.units)):
+            with cgutils.for_range_slice(builder, start, end, I64(v.lanes)) as (unit, _):
+                yield Place(v, row.index, unit, v.first(builder.sub(block.units, unit)))
 
 
 @emitted
-def _forward(builder: ir.IRBuilder, key: int, a: Value, a_stride: Value, *block: Value) -> None:
-    programs, bits = _CELLS[key]
-    v, kept, width = Vectors(builder, bits), block[3], block[-1]
-    with _each_vector(v, programs, *block) as (row, unit, places):
-        sources = places | _fields(v, programs.slots, a, width, (row, a_stride), (unit, 1))
-        values = programs.forward.evaluate(v, lambda name: v.load(sources[name]))
+def _forward(builder: ir.IRBuilder, key: int, *arguments: Value) -> None:
+    (programs, bits), block = _CELLS[key], Block(*arguments)
+    for place in _places(builder, bits, block):
+        at = place.recorded(programs, block)
+        a = place.fields(programs.slots, block.a, block.units, block.a_stride)
+        values = programs.forward.evaluate(place.v, at | a)
         for name in programs.states:
-            v.store(values[name], places[name])
-        with builder.if_then(builder.icmp_signed("!=", kept, I64(0))):  # inference keeps nothing
+            place.v.store(values[name], at[name])
+        with builder.if_then(builder.icmp_signed("!=", block.kept, I64(0))):
             for name in programs.kept:
-                v.store(values[name], places[name])
+                place.v.store(values[name], at[name])
 
 
 @emitted
 def _backward(
-    builder: ir.IRBuilder, key: int, da: Value, da_stride: Value, d: Value, d_stride: Value,
-    units: Value, *block: Value,
-) -> None:  # fmt: skip
-    """Fills `da` with the gradients of the slots and the parameters, and takes `d` one step back."""
-    programs, bits = _CELLS[key]
-    v, field, width = Vectors(builder, bits), block[-3], block[-1]
-    with _each_vector(v, programs, *block) as (row, unit, places):
-        incoming = _fields(v, programs.incoming, d, field, (row, d_stride), (unit, 1))
-        gradients = programs.backward.evaluate(v, lambda name: v.load((places | incoming)[name]))
-        real = v.first(builder.sub(units, unit))  # NaN in the padding must not reach a product
+    builder: ir.IRBuilder, key: int, d: Value, d_stride: Value, *arguments: Value
+) -> None:
+    (programs, bits), block = _CELLS[key], Block(*arguments)
+    for place in _places(builder, bits, block):
+        incoming = place.fields(programs.incoming, d, block.field, d_stride)
+        gradients = programs.backward.evaluate(place.v, place.recorded(programs, block) | incoming)
         names = programs.slots + programs.parameters
-        for name, place in _fields(v, names, da, width, (row, da_stride), (unit, 1)).items():
-            v.store(builder.select(real, gradients[name], v.constant(0)), place)
-        for name, place in zip(programs.previous, incoming.values(), strict=True):
-            v.store(gradients.get(name, v.constant(0)), place)
+        for name, to in place.fields(names, block.a, block.units, block.a_stride).items():
+            place.v.store(gradients[name], to, place.mask)
+        for name, to in zip(programs.previous, incoming.values(), strict=True):
+            place.v.store(gradients.get(name, place.v.constant(0)), to)
 
 
 @cache
 def kernels(programs: Programs, bits: int) -> tuple[int, int]:
     key = digest((programs, bits))
-    _CELLS[key] = Cell(programs, bits)
+    _CELLS[key] = programs, bits
 
     def step(
         a: int, a_stride: int, parameters: int, previous: int, new: int, kept: int,
-        record: int, field: int, rows: int, width: int,
+        record: int, field: int, rows: int, units: int,
     ) -> None:  # fmt: skip
-        _forward(key, (a, a_stride, parameters, previous, new, kept, record, field, rows, width))
+        _forward(key, (a, a_stride, parameters, previous, new, kept, record, field, rows, units))
 
     def step_backward(
-        da: int, da_stride: int, d: int, d_stride: int, units: int,
-        parameters: int, previous: int, new: int, kept: int,
-        record: int, field: int, rows: int, width: int,
+        da: int, da_stride: int, d: int, d_stride: int, parameters: int,
+        previous: int, new: int, kept: int, record: int, field: int, rows: int, units: int,
     ) -> None:  # fmt: skip
         _backward(key, (
-            da, da_stride, d, d_stride, units,
-            parameters, previous, new, kept, record, field, rows, width,
+            d, d_stride, da, da_stride, parameters, previous, new, kept, record, field, rows, units,
         ))  # fmt: skip
 
     return compiled(step, key, f"a cell's float{bits} equations"), compiled(step_backward, key)

@@ -13,10 +13,11 @@ from handgrad.models.recurrent.engines.cpu.thread import (
     load_per_unit,
     meet_group,
     multiply,
-    number,
     pad,
     plan_at,
-    record,
+    records,
+    report,
+    roles,
     running,
     share,
     state_columns,
@@ -26,44 +27,53 @@ from handgrad.models.recurrent.engines.cpu.thread import (
 
 def forward(address: int) -> None:
     p = plan_at(address)
-    thread = number(p)
-    if thread < 0:
-        return
-    own = share(p, thread)
-    _prepare(p, own)
-    meet_group(p, own)
-    t = 0
-    while running(p, own, t):
-        end = _input_products(p, own, t)
-        a = own.scratch + p.a_at
-        while t < end:
-            a += _step(p, own, t, a) * p.a_stride
-            t += 1
-    finish(p, own)
+    first, end = roles(p)
+    for thread in range(first, end):
+        _all_steps(p, share(p, thread))
+        finish(p, thread)
 
 
 @helper
-def _prepare(p: Plan, own: Share) -> None:
+def _all_steps(p: Plan, own: Share) -> None:
+    first, last = records(p, own)
+    previous, new = first, first + own.sequences * p.record
+    _prepare(p, own, previous)
+    meet_group(p, own)
+    t = 0
+    while running(p, own, t):
+        start, end = t, _input_products(p, own, t)
+        if not p.keep:  # take the half that does not hold the previous states
+            new = first if previous >= (first + last) // 2 else (first + last) // 2
+        a, chunk_records = own.scratch + p.a_at, new
+        for t in range(start, end):
+            rows = _step(p, own, t, a, previous, new)
+            a, previous, new = a + rows * p.a_stride, new, new + rows * p.record
+        _store_results(p, own, start, end, chunk_records)
+        t = end
+
+
+@helper
+def _prepare(p: Plan, own: Share, initial_records: int) -> None:
     """Lay out this thread's weights and biases, slot by slot, and its initial states."""
     constants, slots = own.scratch + p.constants_at, p.gates + p.separate
-    pad(p, (constants, 0), (constants, 0), 1, 0, slots * own.width)
+    pad(p, (constants, 0), (constants, 0), 1, 0, slots * own.units + p.lanes)
     for gate in range(p.gates):
-        column, slot = gate * own.width, gate + p.separate
+        column, slot = gate * own.units, gate + p.separate
         x_row, h_row = gate_row(p, own, gate), gate_row(p, own, slot)
         _pack(p, own.scratch + p.W_ih_at, column, p.W_ih + x_row * p.inputs, own.units, p.inputs)
         _pack(p, own.scratch, column, p.W_hh + h_row * p.h_size, own.units, p.h_size)
         if p.b_ih:
             copy(p, (constants + column, 0), (p.b_ih + x_row, 0), 1, own.units, True)
-            copy(p, (constants + slot * own.width, 0), (p.b_hh + h_row, 0), 1, own.units, True)
+            copy(p, (constants + slot * own.units, 0), (p.b_hh + h_row, 0), 1, own.units, True)
     if p.W_hr:
         _pack(p, own.scratch + p.W_hr_at, 0, p.W_hr, p.h_size, p.hidden)
-    load_per_unit(p, own, constants + slots * own.width)
+    load_per_unit(p, own, constants + slots * own.units)
     for state in range(p.states):
         at, columns, size = state_columns(p, own, state)
-        initial = item(p.state_in, state) + own.first_sequence * size + own.first_unit
+        initial = item(p, p.state_in + state) + own.first_sequence * size + own.first_unit
         pad(
             p,
-            (record(p, own, -1) + at, p.record),
+            (initial_records + at, p.record),
             (initial, size),
             own.sequences,
             columns,
@@ -74,23 +84,13 @@ def _prepare(p: Plan, own: Share) -> None:
 @helper
 def _pack(p: Plan, panels: int, first_column: int, W: int, rows: int, depth: int) -> None:
     """Make rows of W into columns of the panels, so that a product reads them in order."""
-    for row in range(0, rows, p.lanes):
+    row = 0
+    while row < rows:
         panel, lane = divmod(first_column + row, p.panel)
-        to = panels + panel * depth * p.panel + lane
-        call(
-            0,
-            (
-                p.transpose,
-                to,
-                p.panel,
-                W + row * depth,
-                depth,
-                min(p.lanes, rows - row),
-                depth,
-                p.lanes,
-                0,
-            ),
-        )
+        room = p.lanes - lane % p.lanes  # the next rows overwrite the zeros that fill the vector
+        to, count = panels + panel * depth * p.panel + lane, min(room, rows - row)
+        call(0, (p.transpose, to, p.panel, W + row * depth, depth, count, depth, room, 0))
+        row += count
 
 
 @helper
@@ -104,7 +104,7 @@ def _input_products(p: Plan, own: Share, t: int) -> int:
         rows += count
         t += 1
         count = running(p, own, t)
-    columns = p.gates * own.width
+    columns = p.gates * own.units
     multiply(
         p,
         (a, p.a_stride),
@@ -112,22 +112,27 @@ def _input_products(p: Plan, own: Share, t: int) -> int:
         (x, p.x_stride),
         own.scratch + p.W_ih_at,
         rows,
-        columns,
+        whole(p, columns),
         p.inputs,
         0,
     )
     if p.separate:  # the slots that only W_hh feeds start from their bias
         copy(
-            p, (a + columns, p.a_stride), (biases + columns, 0), rows, p.separate * own.width, False
+            p,
+            (a + columns, p.a_stride),
+            (biases + columns, 0),
+            rows,
+            p.separate * own.units + p.lanes,
+            False,
         )
     return t
 
 
 @helper
-def _step(p: Plan, own: Share, t: int, a: int) -> int:
+def _step(p: Plan, own: Share, t: int, a: int, previous: int, new: int) -> int:
     """Returns how many rows the step had."""
-    rows, previous, new = running(p, own, t), record(p, own, t - 1), record(p, own, t)
-    ah = (a + p.separate * own.width, p.a_stride)
+    rows = running(p, own, t)
+    ah = (a + p.separate * own.units, p.a_stride)
     multiply(
         p,
         ah,
@@ -135,11 +140,11 @@ def _step(p: Plan, own: Share, t: int, a: int) -> int:
         (previous + p.h_at, p.record),
         own.scratch,
         rows,
-        p.gates * own.width,
+        whole(p, p.gates * own.units),
         p.h_size,
         t,
     )
-    per_unit = own.scratch + p.constants_at + (p.gates + p.separate) * own.width
+    per_unit = own.scratch + p.constants_at + (p.gates + p.separate) * own.units
     unit = own.first_unit
     kept = new + p.kept_at + unit if p.keep else 0
     call(
@@ -155,33 +160,28 @@ def _step(p: Plan, own: Share, t: int, a: int) -> int:
             p.record,
             p.field,
             rows,
-            own.width,
+            own.units,
         ),
     )
     if p.W_hr:
         h, W_hr = (new + p.h_at, p.record), own.scratch + p.W_hr_at
         multiply(p, h, (0, 0), (new, p.record), W_hr, rows, whole(p, p.h_size), p.hidden, t)
-
-    at, columns, size = state_columns(p, own, 0)
-    copy(
-        p,
-        (p.output + first_row(p, own, t) * size + unit, size),
-        (new + at, p.record),
-        rows,
-        columns,
-        False,
-    )
-    going_on = running(p, own, t + 1)
-    for state in range(p.states if going_on < rows else 0):
-        at, columns, size = state_columns(p, own, state)
-        final = item(p.state_out, state) + (own.first_sequence + going_on) * size + unit
-        copy(
-            p,
-            (final, size),
-            (new + going_on * p.record + at, p.record),
-            rows - going_on,
-            columns,
-            False,
-        )
     meet_group(p, own)  # the next step reads every slice's h
     return rows
+
+
+@helper
+def _store_results(p: Plan, own: Share, start: int, end: int, new: int) -> None:
+    """Copy out a chunk's h, and the states of the sequences that end in it."""
+    for t in range(start, end):
+        rows, going_on = running(p, own, t), running(p, own, t + 1)
+        at, columns, size = state_columns(p, own, 0)
+        output = p.output + first_row(p, own, t) * size + own.first_unit
+        copy(p, (output, size), (new + at, p.record), rows, columns, False)
+        for state in range(p.states if going_on < rows else 0):
+            at, columns, size = state_columns(p, own, state)
+            final = item(p, p.state_out + state) + (own.first_sequence + going_on) * size
+            ended = (new + going_on * p.record + at, p.record)
+            copy(p, (final + own.first_unit, size), ended, rows - going_on, columns, False)
+        report(p, own, t, (new, p.record))
+        new += rows * p.record

@@ -13,6 +13,7 @@ from numba.core import cgutils
 
 from handgrad.models.recurrent.engines.cpu.jit import compiled, emitted
 from handgrad.models.recurrent.engines.cpu.machine import TILE_ROWS, TILE_VECTORS, VECTOR_BITS
+from handgrad.models.recurrent.engines.cpu.plan import CACHED_WEIGHTS
 from handgrad.models.recurrent.engines.cpu.vectors import I64, Value, Vectors
 
 DEPTH = 256  # products are summed in blocks this long, for the caches and for accuracy
@@ -141,6 +142,7 @@ def kernels(bits: int) -> Kernels:
         `b` lies in panels a tile wide, `b_panel` apart, which `backwards` takes from last to first.
         """
         panels, tiles = -(-columns // panel), -(-rows // TILE_ROWS)
+        fetch = columns * depth * bits // 8 > CACHED_WEIGHTS
         for turn in range(panels):
             left = (panels - 1 - turn if backwards else turn) * panel
             vectors = min(panel, columns - left) // lanes
@@ -162,7 +164,7 @@ def kernels(bits: int) -> Kernels:
                         first + top * stride + left if first else 0, stride,
                         a + top * a_stride + k * a_step, a_stride, a_step,
                         b_left + k * b_stride, b_stride, block,
-                        ahead + tile * line, b_stride if tile * line < panel else 0,
+                        ahead + tile * line, b_stride if fetch and tile * line < panel else 0,
                     ))  # fmt: skip
                     top += height
 

@@ -1,10 +1,9 @@
 """How a job is shared among threads, and where everything lies in memory.
 
-Threads form `groups`, each with its own sequences, which never wait for one another. Within a group,
-each of `slices` threads has its own units, so its own part of the weights, and they meet every step.
+Threads form `groups`, which have their own sequences and never wait for one another. In a group,
+each of `slices` threads has its own units, so its own part of the weights. They meet every step.
 """
 
-from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ SMALL_JOB = 1 << 20  # fewer multiplications than this do not repay waking a sec
 CACHED_WEIGHTS = 600 << 10  # bytes of W_hh that stay in one core's cache beside the rest
 LEAST_SLICE = 48 << 10  # with fewer bytes of W_hh each, threads spend the step waiting
 LEAST_GROUP = 6  # with fewer sequences each, threads spend the step loading weights
+SIGNAL_GAP = 16  # integers, so that no two threads' signals share a cache line
 
 
 class Sizes(NamedTuple):
@@ -42,13 +42,16 @@ class Layout(NamedTuple):
     panel: int
     groups: int
     slices: int
+    alone: int  # whether one thread does every group's work
     slice_width: int
+    keep: int  # whether every row has a record, or two chunks' records take turns
     chunk: int  # how many rows share one product with W_ih, or one update of the weight gradients
     # A row's record: its states, its projected h if any, and what step_backward reads.
     field: int
     h_at: int
     kept_at: int
     record: int
+    records_size: int
     # Row strides in the scratch space
     a_stride: int
     x_stride: int
@@ -71,6 +74,15 @@ class Layout(NamedTuple):
     tile_at: int
     gradients_at: int  # a later group's share of the weight gradients
     scratch_size: int
+    # The plan is a Layout, a Call, and then these lists, each from the place given here.
+    per_unit: int  # addresses
+    state_in: int  # addresses of the initial states, or of the final states' gradients
+    state_out: int  # of the final states, or of the initial states' gradients
+    traced: int  # for `trace`: of where each state, or its gradient, goes at every step
+    slot_gates: int
+    bounds: int  # each group's first sequence
+    signals: int  # how often each thread has met the others
+    plan_size: int
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -91,8 +103,9 @@ def _team(sizes: Sizes, gates: int, threads: int) -> tuple[int, int]:
     return groups, min(most_slices, threads // groups)
 
 
-@lru_cache(maxsize=1024)
-def layout(programs: Programs, sizes: Sizes, threads: int, backward: bool, keep: bool) -> Layout:
+def layout(
+    programs: Programs, sizes: Sizes, threads: int, backward: bool, keep: bool, alone: bool
+) -> Layout:
     """`keep` is, forward, whether a backward pass follows; backward, whether x needs a gradient."""
     inputs, hidden, h_size, batch, rows, bits = sizes
     gates = len(set(programs.slot_gates))
@@ -106,16 +119,18 @@ def layout(programs: Programs, sizes: Sizes, threads: int, backward: bool, keep:
         return length + line if length % (8 * line) == 0 else length
 
     groups, slices = _team(sizes, gates, threads)
+    slices = 1 if alone else slices
     field = round_up(hidden, line)
     width = round_up(-(-hidden // slices), line)
     slices = -(-hidden // width)
     weights = gates * hidden * (inputs + h_size)
     large = weights * bits // 8 > slices * CACHED_WEIGHTS
     chunk = max(min(rows, (768 if backward else 384) if large else 128), batch)
-    a_stride, x_stride = stride((slots + parameters) * width), stride(inputs)
+    a_stride, x_stride = stride((slots + parameters) * width + lanes), stride(inputs)
     d_stride = stride((states + projected) * field)
     record = stride((states + projected + len(programs.kept) * (keep or backward)) * field)
 
+    record_rows = batch + rows if keep or backward else groups * 2 * chunk
     biases = gates * hidden
     gradient_sizes = [biases * inputs, biases * h_size, biases, biases, projected * h_size * hidden]
     gradients = list(accumulate([*gradient_sizes, parameters * hidden]))
@@ -142,36 +157,34 @@ def layout(programs: Programs, sizes: Sizes, threads: int, backward: bool, keep:
             chunk * x_stride,
             *[0] * 4,
         ]
+    lists = [len(Layout._fields + Call._fields), parameters, states, states, states, slots]
+    lists += [groups + 1 + SIGNAL_GAP, groups * slices * SIGNAL_GAP]
     return Layout._make((
         inputs, hidden, h_size, batch, gates, slots - gates, states, parameters, lanes, panel,
-        groups, slices, width, chunk,
-        field, projected * states * field, (states + projected) * field, record,
+        groups, slices, alone or groups * slices == 1, width, keep or backward, chunk,
+        field, projected * states * field, (states + projected) * field,
+        record, record * record_rows,
         a_stride, x_stride, d_stride,
-        *gradients, *accumulate(round_up(area, line) for area in areas),
+        *gradients, *accumulate(round_up(area, line) for area in areas), *accumulate(lists),
     ))  # fmt: skip
 
 
 class Call(NamedTuple):
-    """The addresses for one pass. Tensors' addresses count elements; 0 means that there is none."""
+    """The addresses for one pass. A tensor's address counts elements, and 0 means there is none."""
 
     product: int
     copy: int
     transpose: int
     cell: int  # step, or step_backward
-    one: int  # the number 1
-    slot_gates: int  # this and the next seven are lists of integers
-    starts: int  # each step's first row
-    bounds: int  # each group's first sequence
-    per_unit: int
-    state_in: int  # the initial states, or the final states' gradients
-    state_out: int  # the final states, or the initial states' gradients
-    incoming: int  # for `trace`: where each state's gradients go, at every step
-    signals: int  # how often each thread has met the others
-    thread_number: int  # functions of OpenMP and the system, if there are several threads
+    thread_number: int  # functions of OpenMP and of the system
     thread_count: int
     yield_core: int
+    one: int  # where the number 1 is
+    starts: int  # where each step's first row is listed
     steps: int
-    keep: int  # whether every row has a record, or two steps' records take turns
+    scratch: int
+    output: int  # or its gradient
+    output_stride: int
     x: int
     W_ih: int
     W_hh: int
@@ -179,8 +192,5 @@ class Call(NamedTuple):
     b_hh: int
     W_hr: int
     records: int
-    scratch: int
-    output: int  # or its gradient
-    output_stride: int
     dx: int
     gradients: int

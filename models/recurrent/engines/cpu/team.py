@@ -20,8 +20,7 @@ _in_parallel = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _COUNT, _COUNT)(_PARAL
 _Loop = ctypes.CFUNCTYPE(None, _POINTER)
 
 
-def threads() -> int:
-    return torch.get_num_threads() if _PARALLEL and all(FUNCTIONS) else 1
+POSSIBLE = bool(_PARALLEL and all(FUNCTIONS))
 
 
 @cache
@@ -30,8 +29,8 @@ def _loop(is_backward: bool) -> "ctypes._CFunctionType":
     return _Loop(compiled(backward if is_backward else forward, announce=f"the {name} time loop"))
 
 
-def run(is_backward: bool, plan: "array[int]", team_size: int) -> None:
-    if team_size == 1:
+def run(is_backward: bool, plan: "array[int]", alone: int) -> None:
+    if alone:
         _loop(is_backward)(plan.buffer_info()[0])
     else:  # always the whole pool: OpenMP ends the threads that a smaller team leaves out
-        _in_parallel(_loop(is_backward), plan.buffer_info()[0], threads(), 0)
+        _in_parallel(_loop(is_backward), plan.buffer_info()[0], torch.get_num_threads(), 0)

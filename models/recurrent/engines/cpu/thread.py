@@ -11,13 +11,13 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from handgrad.models.recurrent.engines.cpu.jit import emitted, helper
-from handgrad.models.recurrent.engines.cpu.plan import Call, Layout
+from handgrad.models.recurrent.engines.cpu.plan import SIGNAL_GAP, Call, Layout
 from handgrad.models.recurrent.engines.cpu.vectors import I32, I64, Value
 
 Plan = Any
 Matrix = tuple[int, int]
 PLAN = numba.from_dtype(np.dtype([(name, np.int64) for name in Layout._fields + Call._fields]))
-SIGNAL_GAP = 16  # integers, so that no two threads' signals share a cache line
+FINISHED, MET = range(2)  # the kinds of signal
 SPINS = 20_000  # before a waiting thread offers its core to others
 
 
@@ -36,19 +36,34 @@ def call(builder: ir.IRBuilder, has_result: int, function: Value, *arguments: Va
     return builder.sext(result, I64) if has_result else None
 
 
+@intrinsic
+def _address_of(_: Any, p: Any) -> Any:
+    return numba.int64(p), lambda context, builder, signature, given: builder.ptrtoint(
+        given[0], I64
+    )
+
+
 @emitted
-def _access(builder: ir.IRBuilder, _: int, integers: Value, place: Value, *new: Value) -> Value:
-    """Read an integer, or write one. A thread that sees it also sees all the writer's earlier work."""
+def _access(
+    builder: ir.IRBuilder, shared: int, integers: Value, place: Value, *new: Value
+) -> Value:
+    """Read an integer, or write one. Who sees a `shared` one sees its writer's earlier work."""
     pointer = builder.gep(builder.inttoptr(integers, I64.as_pointer()), [place])
     if new:
         builder.store_atomic(new[0], pointer, "release", 8)
         return None
-    return builder.load_atomic(pointer, "acquire", 8)
+    return builder.load_atomic(pointer, "acquire", 8) if shared else builder.load(pointer)
 
 
 @helper
-def item(integers: int, place: int) -> int:
-    return _access(0, (integers, place))
+def item(p: Plan, place: int) -> int:
+    """An entry of one of the plan's lists."""
+    return _access(0, (_address_of(p), place))
+
+
+@helper
+def _start(p: Plan, t: int) -> int:
+    return _access(0, (p.starts, t))
 
 
 class Share(NamedTuple):
@@ -62,23 +77,23 @@ class Share(NamedTuple):
 
 
 @helper
-def number(p: Plan) -> int:
-    """This thread's number, or −1 if it has no work.
+def roles(p: Plan) -> tuple[int, int]:
+    """The range of thread numbers whose work this thread does: its own, none, or if alone, all.
 
     Threads that wait for a missing one would hang, so if OpenMP starts too few, none works.
     """
     needed = p.groups * p.slices
-    if needed == 1:
-        return 0
+    if p.alone:
+        return 0, needed
     thread = call(1, (p.thread_number,))
-    return thread if thread < needed <= call(1, (p.thread_count,)) else -1
+    return (thread, thread + 1) if thread < needed <= call(1, (p.thread_count,)) else (0, 0)
 
 
 @helper
 def share(p: Plan, thread: int) -> Share:
     group, first_unit = thread // p.slices, thread % p.slices * p.slice_width
-    first, units = item(p.bounds, group), min(p.slice_width, p.hidden - first_unit)
-    scratch, sequences = p.scratch + thread * p.scratch_size, item(p.bounds, group + 1) - first
+    first, units = item(p, p.bounds + group), min(p.slice_width, p.hidden - first_unit)
+    scratch, sequences = p.scratch + thread * p.scratch_size, item(p, p.bounds + group + 1) - first
     return Share(thread, scratch, first, sequences, first_unit, units, whole(p, units))
 
 
@@ -89,29 +104,45 @@ def whole(p: Plan, columns: int) -> int:
 
 @helper
 def running(p: Plan, own: Share, t: int) -> int:
-    """How many of this thread's sequences have a step t."""
-    if t >= p.steps:
-        return 0
-    return max(
-        0, min(own.sequences, item(p.starts, t + 1) - item(p.starts, t) - own.first_sequence)
-    )
+    """How many of this thread's sequences have a step t. Step −1 is the initial states."""
+    if not 0 <= t < p.steps:
+        return own.sequences if t < 0 else 0
+    return max(0, min(own.sequences, _start(p, t + 1) - _start(p, t) - own.first_sequence))
 
 
 @helper
 def first_row(p: Plan, own: Share, t: int) -> int:
-    return item(p.starts, t) + own.first_sequence
+    return _start(p, t) + own.first_sequence
 
 
 @helper
-def record(p: Plan, own: Share, t: int) -> int:
-    """The record of this thread's first sequence after step t. Step −1 has the initial states."""
-    row = p.batch + item(p.starts, t) if p.keep and t >= 0 else ((t + 1) & 1) * p.batch
-    return p.records + (row + own.first_sequence) * p.record
+def records(p: Plan, own: Share) -> tuple[int, int]:
+    """Where this group's records start and end: its initial states, then step after step.
+
+    Groups lie apart, since cores that write near each other keep taking away each other's lines.
+    """
+    if not p.keep:
+        start = p.records + own.thread // p.slices * 2 * p.chunk * p.record
+        return start, start + 2 * p.chunk * p.record
+    before, rows = own.first_sequence, own.sequences
+    for t in range(p.steps):
+        before += min(own.first_sequence, _start(p, t + 1) - _start(p, t))
+        rows += running(p, own, t)
+    return p.records + before * p.record, p.records + (before + rows) * p.record
+
+
+@helper
+def report(p: Plan, own: Share, t: int, states: Matrix) -> None:
+    """For `trace`, copy out step t's states, or their gradients."""
+    for state in range(p.states if item(p, p.traced) else 0):
+        at, columns, size = state_columns(p, own, state)
+        to = item(p, p.traced + state) + first_row(p, own, t) * size + own.first_unit
+        copy(p, (to, size), (states[0] + at, states[1]), running(p, own, t), columns, False)
 
 
 @helper
 def state_columns(p: Plan, own: Share, state: int) -> tuple[int, int, int]:
-    """Where this thread's columns of a state are in a record, how many, and the state's full size."""
+    """Where a record has this thread's columns of a state, how many, and the state's size."""
     if state == 0 and p.W_hr:
         return p.h_at, p.h_size, p.h_size
     return state * p.field + own.first_unit, own.units, p.hidden
@@ -120,17 +151,22 @@ def state_columns(p: Plan, own: Share, state: int) -> tuple[int, int, int]:
 @helper
 def gate_row(p: Plan, own: Share, slot: int) -> int:
     """This thread's first row of the weights that feed a slot."""
-    return item(p.slot_gates, slot) * p.hidden + own.first_unit
+    return item(p, p.slot_gates + slot) * p.hidden + own.first_unit
 
 
 @helper
-def meet(p: Plan, own: Share, kind: int, first: int, count: int) -> None:
-    """Wait until threads `first` onwards have all come to as many meetings of this kind."""
-    meetings = item(p.signals, own.thread * SIGNAL_GAP + kind) + 1
-    _access(0, (p.signals, own.thread * SIGNAL_GAP + kind, meetings))
-    for other in range(first, first + count):
+def _signal(p: Plan, thread: int, kind: int) -> int:
+    """Count one more event of this kind, for the other threads to see."""
+    place = p.signals + thread * SIGNAL_GAP + kind
+    _access(1, (_address_of(p), place, item(p, place) + 1))
+    return item(p, place)
+
+
+@helper
+def _wait(p: Plan, first: int, count: int, kind: int, events: int) -> None:
+    for thread in range(first, first + count):
         spins = 0
-        while item(p.signals, other * SIGNAL_GAP + kind) < meetings:
+        while _access(1, (_address_of(p), p.signals + thread * SIGNAL_GAP + kind)) < events:
             spins += 1
             if spins > SPINS:
                 call(1, (p.yield_core,))
@@ -139,13 +175,18 @@ def meet(p: Plan, own: Share, kind: int, first: int, count: int) -> None:
 @helper
 def meet_group(p: Plan, own: Share) -> None:
     if p.slices > 1:
-        meet(p, own, 1, own.thread - own.thread % p.slices, p.slices)
+        _wait(p, own.thread - own.thread % p.slices, p.slices, MET, _signal(p, own.thread, MET))
 
 
 @helper
-def finish(p: Plan, own: Share) -> None:
-    """Wait for all the threads. The caller sees from this signal that the work was done."""
-    meet(p, own, 0, 0, p.groups * p.slices)
+def finish(p: Plan, thread: int) -> None:
+    """The caller, too, sees from this signal that the work was done."""
+    _signal(p, thread, FINISHED)
+
+
+@helper
+def wait_for_all(p: Plan) -> None:
+    _wait(p, 0, p.groups * p.slices, FINISHED, 1)
 
 
 @helper
@@ -194,5 +235,5 @@ def multiply(
 @helper
 def load_per_unit(p: Plan, own: Share, to: int) -> None:
     for place in range(p.parameters):
-        source = item(p.per_unit, place) + own.first_unit
-        pad(p, (to + place * own.width, 0), (source, 0), 1, own.units, own.width)
+        source = item(p, p.per_unit + place) + own.first_unit
+        pad(p, (to + place * own.units, 0), (source, 0), 1, own.units, own.width)

@@ -1,7 +1,7 @@
 """Arithmetic on whole SIMD registers, emitted as LLVM instructions inside Numba functions.
 
-Numba's own vectoriser cannot hold a tile of a matrix product in registers, has no vector `exp`, and
-widens `1 - z` to float64. Addresses count elements, not bytes, so that callers need not know the dtype.
+Numba's own vectoriser cannot hold a tile of a matrix product in registers, has no vector `exp`,
+and widens `1 - z` to float64. Addresses count elements, so callers need not know the dtype.
 """
 
 from functools import partialmethod
@@ -19,10 +19,10 @@ I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
 class Vectors:
-    """NaN and infinity behave as IEEE 754 says. The only liberty is fusing a multiply and an add."""
+    """NaN and infinity behave as IEEE 754 says. The one liberty is a fused multiply-add."""
 
-    def __init__(self, builder: ir.IRBuilder, bits: int) -> None:
-        self.builder, self.bits, self.lanes = builder, bits, VECTOR_BITS // bits
+    def __init__(self, builder: ir.IRBuilder, bits: int, registers: int = 1) -> None:
+        self.builder, self.bits, self.lanes = builder, bits, registers * VECTOR_BITS // bits
         self.scalar = ir.FloatType() if bits == 32 else ir.DoubleType()
         self.type = ir.VectorType(self.scalar, self.lanes)
         self.integers = ir.VectorType(ir.IntType(bits), self.lanes)
