@@ -1,5 +1,6 @@
 """One layer under one engine, against torch.nn in float64 and against finite differences."""
 
+import inspect
 import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from traceback import extract_tb
 from typing import Any
 
 import torch
@@ -50,13 +52,18 @@ def find(name: str) -> type[nn.Module] | None:
         return recurrent.CLASSES.get(name)
     if "." not in name and ":" not in name:
         raise unknown("layer", name, NAMES)
-    sys.path.insert(0, str(Path.cwd()))
+    path = name
+    folder = Path.cwd()
+    if ".py:" in name:
+        file, _, attribute = name.rpartition(":")
+        folder, path = Path(file).resolve().parent, f"{Path(file).stem}:{attribute}"
+    sys.path.insert(0, str(folder))
     try:
-        kind = pkgutil.resolve_name(name.replace(".py:", ":").replace("/", "."))
-    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+        kind = pkgutil.resolve_name(path)
+    except Exception as error:  # importing runs the user's code
         raise UserError(f"cannot load {name}, given as MODULE:CLASS: {error}") from error
     finally:
-        sys.path.pop(0)
+        sys.path.remove(str(folder))
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise UserError(f"{name} is not a subclass of torch.nn.Module")
     return kind
@@ -69,54 +76,65 @@ def engines_of(name: str, asked: list[str] | None, options: Options) -> Sequence
         return asked or ["autograd", "manual"]
     if not issubclass(kind, RecurrentModule):
         return [None]
-    return asked or engines.available(kind.equations, _device(options))
+    if not hasattr(kind, "equations"):
+        raise UserError(f"{name} must set `equations = Equations(...)`")
+    return asked or engines.available(kind.equations, find_device(options.device))
 
 
-def _device(options: Options) -> torch.device:
+def find_device(name: str) -> torch.device:
     try:
-        torch.zeros(1, device=options.device).item()
+        torch.zeros(1, device=name).item()
     except (RuntimeError, AssertionError, ImportError):
-        raise UserError(
-            f"PyTorch has no device {options.device!r} here: use --device cpu"
-        ) from None
-    return torch.device(options.device)
+        raise UserError(f"PyTorch has no device {name!r} here: use --device cpu") from None
+    return torch.device(name)
 
 
 def compare(name: str, engine: str | None, options: Options) -> Comparison:
-    kind, device, dtype = find(name), _device(options), getattr(torch, options.dtype)
-    with _fair_conditions(options):
-        subject = (
-            recurrent.subject(kind, engine, options)
-            if kind
-            else feed_forward.subject(name, engine or "auto", options)
-        )
-        subject.module.to(device, dtype)  # both sides start from these rounded numbers
-        subject.inputs = {
-            n: x.to(device, dtype if x.is_floating_point() else None)
-            for n, x in subject.inputs.items()
-        }
-        label, reference = _reference(subject, engine)
-        ours = Trial(subject, subject.module, dtype)
-        slopes = finite_differences.slope_errors(Trial(subject, subject.module, torch.float64))
-        tolerance, found, difference, reference_seconds = TOLERANCES[options.dtype], {}, None, None
-        if reference is not None:
-            reference.to(device, dtype)
-            right, peer = Trial(subject, reference, torch.float64), Trial(subject, reference, dtype)
-            found = _errors(ours, right)
-            if options.dtype == "float32":  # long or wide jobs leave torch.nn less exact too
-                tolerance = max(tolerance, 4 * max(_errors(peer, right).values()))
-            reference_seconds = (
-                _seconds(peer) if dtype.itemsize >= 4 or options.device != "cpu" else None
-            )
-            if max(found.values()) > tolerance:
-                difference = first_difference(subject, ours, right, tolerance)
-        worst = max(slopes, key=slopes.__getitem__)
-        if difference is None and slopes[worst] > finite_differences.TOLERANCE:
-            difference = Difference(f"{worst}, against finite differences", None, slopes[worst])
-        return Comparison(
-            name, engine, label, _by_kind(found), _by_kind(slopes), tolerance,
-            _seconds(ours), reference_seconds, difference,
-        )  # fmt: skip
+    kind = find(name)
+    try:
+        with _fair_conditions(options):
+            if kind is None:
+                subject = feed_forward.subject(name, engine or "auto", options)
+            else:
+                subject = recurrent.subject(kind, engine, options)
+            return _measure(name, engine, subject, options)
+    except Exception as error:
+        if name in NAMES or isinstance(error, UserError):
+            raise
+        source = inspect.getsourcefile(kind or object)
+        lines = [
+            f" at line {f.lineno}" for f in extract_tb(error.__traceback__) if f.filename == source
+        ]
+        raise UserError(
+            f"{name} must be made and called as torch.nn's recurrent layers or cells are, but it "
+            f"raised {type(error).__name__}{''.join(lines[-1:])}: {' '.join(str(error).split())}"
+        ) from error
+
+
+def _measure(name: str, engine: str | None, subject: Subject, options: Options) -> Comparison:
+    device, dtype = find_device(options.device), getattr(torch, options.dtype)
+    subject.move(device, torch.float64)  # before rounding, which makes ties and so kinks
+    slopes = finite_differences.slope_errors(Trial(subject, subject.module, torch.float64))
+    subject.move(device, dtype)  # both sides start from these rounded numbers
+    label, reference = _reference(subject, engine)
+    ours = Trial(subject, subject.module, dtype)
+    tolerance, found, difference, reference_seconds = TOLERANCES[options.dtype], {}, None, None
+    if reference is not None:
+        right, peer = Trial(subject, reference, torch.float64), Trial(subject, reference, dtype)
+        found = _errors(ours, right)
+        if dtype == torch.float32:  # long or wide jobs leave torch.nn less exact too
+            tolerance = max(tolerance, 4 * max(_errors(peer, right).values()))
+        if dtype.itemsize >= 4 or device.type != "cpu":  # on some CPUs it has no half precision
+            reference_seconds = _seconds(peer)
+        if max(found.values()) > tolerance:
+            difference = first_difference(subject, ours, right, tolerance)
+    worst = max(slopes, key=slopes.__getitem__)
+    if difference is None and slopes[worst] > finite_differences.TOLERANCE:
+        difference = Difference(f"{worst}, against finite differences", None, slopes[worst])
+    return Comparison(
+        name, engine, label, _by_kind(found), _by_kind(slopes), tolerance,
+        _seconds(ours), reference_seconds, difference,
+    )  # fmt: skip
 
 
 @contextmanager

@@ -34,13 +34,8 @@ def subject(kind: type[nn.Module], engine: str | None, options: Options) -> Subj
     )
     keywords = _keywords(kind, is_cell, options)
     own = keywords | {"engine": engine} if engine else keywords
-    try:
-        module = kind(options.input_size, options.hidden_size, **own)
-    except TypeError as error:
-        raise UserError(f"{kind.__name__} must take torch.nn.LSTM's arguments: {error}") from error
-    if isinstance(
-        module, RecurrentModule
-    ):  # let a wrong derivative run, to see where it goes wrong
+    module = kind(options.input_size, options.hidden_size, **own)
+    if isinstance(module, RecurrentModule):  # let a wrong derivative run, to see where it errs
         module.equations = replace(module.equations, guarded=False)
     twin = _twin(module, is_cell, keywords, options)
 

@@ -18,6 +18,12 @@ class Subject:
     call: Callable[[nn.Module, Tensors], Tensors]  # gives "output", and "final h", ...
     timed: bool = False  # whether "input" and "output" are (time, batch, features)
 
+    def move(self, device: torch.device, dtype: torch.dtype) -> None:
+        for module in filter(None, (self.module, self.twin)):
+            module.to(device, dtype)
+        for name, x in self.inputs.items():
+            self.inputs[name] = x.to(device, dtype if x.is_floating_point() else None)
+
 
 class Trial:
     """A copy of `module` and of the subject's inputs, in one dtype, with a loss L to differentiate.

@@ -6,7 +6,7 @@ from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 
 from hydra.errors import MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from handgrad.conf.choices import GROUPS
@@ -33,6 +33,8 @@ def explain(error: BaseException) -> UserError:
             f"{ambiguous[1]} has several values: add -m for a sweep, or [ ] for a list"
         )
     if inner is not None:
+        if "ListConfig" in first_line:
+            first_line = "this key takes a list, such as [64] or [64,32]"
         where = re.match(r"Error merging override (.*)", str(error))
         return UserError(f"{where[1] if where else inner.full_key}: {first_line}")
     return UserError(first_line)
@@ -43,6 +45,8 @@ def unknown_key(key: str, owner: type | None) -> UserError:
     group, _, leaf = key.rpartition(".")
     anywhere = [*GROUPS, *all_keys()]
     here = [field.name for field in fields(owner)] if owner and is_dataclass(owner) else []
+    if key in anywhere and not get_close_matches(leaf, here, cutoff=0.9):
+        return UserError(f"the chosen {group} has no {key}: choose another with {group}=NAME")
     candidates = {
         name.rpartition(".")[2]: name
         for name in anywhere
@@ -77,5 +81,7 @@ def refuse_added_keys(config: DictConfig, prefix: str = "") -> None:
     for key, value in config.items_ex(resolve=False):
         if known is not None and key not in known:
             raise unknown_key(f"{prefix}{key!s}", schema)
+        if known and isinstance(value, ListConfig) and any(map(OmegaConf.is_config, value)):
+            raise UserError(f"{prefix}{key!s} takes a flat list, got {value}")
         if isinstance(value, DictConfig):
             refuse_added_keys(value, f"{prefix}{key!s}.")

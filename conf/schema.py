@@ -85,8 +85,8 @@ class OptimizerConfig:
     warmup: float = 0.0  # the share of all steps in which the rate climbs from zero
 
     def __post_init__(self) -> None:
-        _require_between("optimizer.lr", self.lr, 0, float("inf"))
-        _require_between("optimizer.weight_decay", self.weight_decay, 0, float("inf"))
+        _require_between("optimizer.lr", self.lr, 0, 1e12)
+        _require_between("optimizer.weight_decay", self.weight_decay, 0, 1e12)
         _require_between("optimizer.momentum", self.momentum, 0, 1)
         _require_between("optimizer.warmup", self.warmup, 0, 1)
 
@@ -163,5 +163,5 @@ def _require_positive(group: str, config: object, *keys: str) -> None:
 
 def _require_between(key: str, value: float, low: float, high: float) -> None:
     if not low <= value < high:
-        limit = f"below {high}" if isfinite(high) else "finite"
+        limit = f"below {high:.12g}" if isfinite(high) else "finite"
         raise UserError(f"{key} must be at least {low} and {limit}, got {value}")

@@ -11,8 +11,9 @@ BUCKETS = 30
 
 
 def elements(tensor: Tensor) -> Tensor:
-    """A dense tensor itself, or what a sparse one stores."""
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
+    """The real numbers that a tensor stores, whether it is dense, sparse or complex."""
+    tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:

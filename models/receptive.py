@@ -2,22 +2,36 @@
 
 from torch import nn
 
+from handgrad.errors import UserError
+from handgrad.models import layers
 from handgrad.models.layers.windows import Pair, pair
+
+WINDOWS = (layers.Conv2d, layers.MaxPool2d, layers.AvgPool2d, nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
+RESAMPLING = ("Conv", "Pool", "Unpool", "Upsampl", "Shuffle", "Unshuffle")  # in torch.nn's names
 
 
 def receptive_field(model: nn.Module) -> dict[str, Pair]:
     """The (height, width) in pixels that each convolution or pooling sees, by module name.
 
     The layers, handgrad's or torch's, must form a chain in the order that they were registered.
+    If the chain starts by enlarging the image, the pixels are the enlarged image's.
     """
-    fields = {}
+    fields: dict[str, Pair] = {}
     R, jump = [1, 1], [1, 1]  # jump: the pixels between neighbouring units, ∏ of earlier strides
+    obstacle = None
     for name, layer in model.named_modules(remove_duplicate=False):
-        if not hasattr(layer, "kernel_size"):
+        if not isinstance(layer, WINDOWS):
+            kind = type(layer)
+            if (
+                fields
+                and kind.__module__.startswith("torch")
+                and any(w in kind.__name__ for w in RESAMPLING)
+            ):
+                obstacle = f"{name}, a {kind.__name__}"
             continue
-        if getattr(layer, "transposed", False) or isinstance(layer, _UNSUPPORTED):
-            raise ValueError(f"{name} is a {type(layer).__name__}, not a 2-D sliding window")
-        kernel, stride = pair(layer.kernel_size), pair(layer.stride or layer.kernel_size)
+        if obstacle:
+            raise UserError(f"the receptive field of {name} cannot be followed through {obstacle}")
+        kernel, stride = pair(layer.kernel_size), pair(layer.stride)
         dilation = pair(getattr(layer, "dilation", 1))
         for axis in (0, 1):
             K = dilation[axis] * (kernel[axis] - 1) + 1  # a dilated kernel spans its gaps too
@@ -25,6 +39,3 @@ def receptive_field(model: nn.Module) -> dict[str, Pair]:
             jump[axis] = jump[axis] * stride[axis]
         fields[name] = (R[0], R[1])
     return fields
-
-
-_UNSUPPORTED = (nn.Conv1d, nn.Conv3d, nn.MaxPool1d, nn.MaxPool3d, nn.AvgPool1d, nn.AvgPool3d)

@@ -61,6 +61,8 @@ def run(words: list[str]) -> None:
         rows = [row for result in results for row in _rows(result, comparison.KINDS)]
         header = ["layer", "engine", "against", *comparison.KINDS, "ms", "its ms", ""]
         print_table(header, rows, text_columns=3)
+        for name in dict.fromkeys(r.name for r in results if r.reference != "torch.nn"):
+            print(f"{name}: no torch.nn class has its weights, so only its gradients are checked")
     if wrong := [result for result in results if not result.ok]:
         for result in wrong:
             who = f"{result.name} ({result.engine})" if result.engine else result.name

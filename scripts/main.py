@@ -12,6 +12,7 @@ COMMANDS = {
     "list": "the experiments, models, data sets and other choices",
     "describe": "each layer's output shape, parameters and receptive field",
     "compare": "check hand-written layers against torch.nn and finite differences",
+    "bench": "time the layers and training beside plain PyTorch",
 }
 
 
@@ -31,6 +32,7 @@ def main(words: list[str] | None = None) -> None:
     except UserError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
+        print("\nInterrupted", file=sys.stderr)
         sys.exit(130)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

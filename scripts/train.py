@@ -57,21 +57,25 @@ def report(sweep: Path) -> int:
         sweep.rmdir()
         return 0
     sweeps.write_results(sweep, rows)
-    metrics = [m for m in sweeps.metric_names(rows) if m.startswith(("val/", "test/", "train/sec"))]
+    names = sorted(sweeps.metric_names(rows), reverse=True)
+    metrics = [m for m in names if m.startswith(("val/", "test/")) and m != "test/loss"]
     lines = []
     for row in rows:
         runs = f"{len(row.runs)}" + (f" ({row.failed} failed)" if row.failed else "")
-        cells = [_mean_and_spread(*row.summary(m), 1 if "seconds" in m else 4) for m in metrics]
+        cells = [_mean_and_spread(*row.summary(metric)) for metric in metrics]
+        cells.append(f"{row.summary('train/seconds')[0]:.1f}")
         lines.append([*row.settings.values(), runs, *(cells if row.runs else [""] * len(cells))])
     print("\nMean ± standard deviation over seeds\n")
-    print_table([*rows[0].settings, "runs", *metrics], lines, text_columns=len(rows[0].settings))
+    print_table(
+        [*rows[0].settings, "runs", *metrics, "seconds"], lines, text_columns=len(rows[0].settings)
+    )
     print(f"\nTable: {sweep / sweeps.RESULTS}")
     _point_to("Sweep", sweep)
     return sum(row.failed for row in rows)
 
 
-def _mean_and_spread(mean: float, spread: float | None, digits: int) -> str:
-    return f"{mean:.{digits}f}" + ("" if spread is None else f" ± {spread:.{digits}f}")
+def _mean_and_spread(mean: float, spread: float | None) -> str:
+    return f"{mean:.4f}" + ("" if spread is None else f" ± {spread:.4f}")
 
 
 def _point_to(kind: str, folder: Path) -> None:

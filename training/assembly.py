@@ -33,6 +33,8 @@ def assemble(config: Config) -> tuple[TensorData, Task]:
         raise UserError("batch norm needs a batch to normalise: set data.batch_size to 2 or more")
     torch.manual_seed(config.seed)
     model = MODELS.build(**config.model, **sizes)
+    if config.model.get("engine") == "auto":  # torch's convolution and pooling are faster so
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     engine = config.model.get("engine", "auto")
     loss_engine = "auto" if engine == "compiled" else engine
     if data.task == "classification":

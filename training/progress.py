@@ -9,6 +9,9 @@ from lightning.pytorch.callbacks import ProgressBar, RichProgressBar
 
 
 class _Bar(RichProgressBar):
+    def _get_train_description(self, current_epoch: int) -> str:
+        return f"epoch {current_epoch + 1}/{self.trainer.max_epochs}"
+
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
         return {k: v for k, v in super().get_metrics(trainer, pl_module).items() if k != "v_num"}
 

@@ -1,7 +1,8 @@
 """One run: train, test the best checkpoint, and leave the results in a folder."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.metadata import version
 from math import ceil
@@ -20,6 +21,17 @@ from handgrad.training.assembly import assemble, choose_accelerator, engines_use
 from handgrad.training.board import RunLogger
 from handgrad.training.checkpoints import SafeCheckpointIO, best_and_last
 from handgrad.training.progress import progress
+
+
+@contextmanager
+def _signals_passed_on(trainer: Trainer) -> Iterator[None]:
+    """Lightning exits with 1 on Ctrl-C, and with 0, as if it had finished, on SIGTERM."""
+    try:
+        yield
+    except SystemExit:
+        if trainer.received_sigterm:
+            raise SystemExit(143) from None
+        raise KeyboardInterrupt from None
 
 
 class Run:
@@ -47,7 +59,8 @@ class Run:
         trainer = self._trainer(folder, logger, settings)
 
         started = time.perf_counter()
-        trainer.fit(self.task, self.data)
+        with _signals_passed_on(trainer):
+            trainer.fit(self.task, self.data)
         seconds = time.perf_counter() - started
         training = {
             k: float(v)

@@ -39,11 +39,17 @@ class Task(LightningModule):
     def forward(self, x: Tensor) -> Tensor:
         return self.model(x)
 
+    def predictions(self, output: Tensor) -> Tensor:
+        """The model's answers, in the targets' form."""
+        return output
+
     def training_step(self, batch: Batch) -> Tensor:
         x, y = batch
         output = self.model(x)
         loss = self.loss(output, y)
-        self._recent.append((loss.detach(), output.detach(), y))
+        self._recent.append(
+            (loss.detach(), self.predictions(output.detach()).flatten(), y.flatten())
+        )
         return loss
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
@@ -51,11 +57,11 @@ class Task(LightningModule):
         every = getattr(self.trainer, "log_every_n_steps", 0) or 50
         if (self.global_step + 1) % every and not self.trainer.is_last_batch:
             return
-        losses, outputs, targets = zip(*self._recent, strict=True)
+        losses, predictions, targets = zip(*self._recent, strict=True)
         self._recent.clear()
         self.log("train/loss", torch.stack(losses).mean(), prog_bar=True)
         self.log("train/lr", optimizer.param_groups[0]["lr"])
-        self._measure("train", torch.cat(outputs), torch.cat(targets))
+        self._measure("train", torch.cat(predictions), torch.cat(targets))
 
     def validation_step(self, batch: Batch) -> None:
         self._evaluate("val", *batch)
@@ -66,16 +72,22 @@ class Task(LightningModule):
     def _evaluate(self, stage: str, x: Tensor, y: Tensor) -> None:
         output = self.model(x)
         self.log(f"{stage}/loss", self.loss(output, y), prog_bar=True, batch_size=len(x))
-        self._measure(stage, output, y)
+        self._measure(stage, self.predictions(output), y)
 
-    def _measure(self, stage: str, output: Tensor, y: Tensor) -> None:
+    def _measure(self, stage: str, predictions: Tensor, y: Tensor) -> None:
         metric: Any = self.metrics[STAGES.index(stage)]
-        metric.update(output, y)
+        metric.update(predictions, y)
         name = f"{stage}/{self.metric_name}"
         self.log(name, metric, on_step=False, on_epoch=True, prog_bar=stage != "train")
 
     def configure_optimizers(self) -> Any:
-        optimizer = make_optimizer(self.model, self.settings)
+        # A fused optimizer takes one pass over memory. It also unscales float16 gradients inside
+        # its step, which is too late for clipping.
+        scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        real = all(p.is_floating_point() for p in self.parameters())
+        sparse = any(getattr(module, "sparse", False) is True for module in self.modules())
+        fused = self.device.type in ("cpu", "cuda") and real and not (scaled or sparse)
+        optimizer = make_optimizer(self.model, self.settings, fused=fused or None)
         steps = self.trainer.estimated_stepping_batches
         schedule = make_schedule(optimizer, self.settings, steps if steps > 0 else inf)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
@@ -106,6 +118,9 @@ class Classification(Task):
     ) -> None:
         accuracy = MulticlassAccuracy(output_size, average="micro", validate_args=False)
         super().__init__(model, CrossEntropyLoss(engine=engine), accuracy, optimizer)
+
+    def predictions(self, output: Tensor) -> Tensor:
+        return output.argmax(dim=1)
 
 
 class Regression(Task):

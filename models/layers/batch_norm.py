@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from handgrad.errors import require_positive
+from handgrad.errors import UserError, require_positive
 from handgrad.models.layers.operation import Layer, Operation, Result
 
 
@@ -77,6 +77,8 @@ class BatchNorm(Layer):
     ) -> None:
         super().__init__(engine=engine)
         require_positive(num_features=num_features)
+        if momentum is None:
+            raise UserError("BatchNorm keeps a moving average: give momentum as a number")
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.weight = nn.Parameter(torch.ones(num_features))  # γ
         self.bias = nn.Parameter(torch.zeros(num_features))  # β

@@ -1,5 +1,7 @@
 """The losses J, each a mean over the batch. Their derivatives start the δ recursion."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, exp, log
 from torch.nn import functional as F
@@ -33,7 +35,8 @@ def squared_error_backward(dJ: Tensor, error: Tensor) -> tuple[Tensor, ...]:
     return dy_hat, dy
 
 
-CROSS_ENTROPY = Operation(cross_entropy, cross_entropy_backward, kernel=F.cross_entropy)
+_kernel = partial(F.cross_entropy, ignore_index=-(2**63))  # by default it skips the label −100
+CROSS_ENTROPY = Operation(cross_entropy, cross_entropy_backward, _kernel)
 SQUARED_ERROR = Operation(squared_error, squared_error_backward, kernel=F.mse_loss)
 
 

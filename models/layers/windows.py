@@ -1,16 +1,21 @@
 """The sliding windows that convolution and pooling share."""
 
+from collections.abc import Sequence
 from itertools import product
 
 import torch
 from torch import Tensor
 
+from handgrad.errors import UserError
+
 Pair = tuple[int, int]
 
 
-def pair(size: int | Pair) -> Pair:
+def pair(size: int | Sequence[int]) -> Pair:
     """A (height, width) from either that or one number for both."""
-    return (size, size) if isinstance(size, int) else (size[0], size[1])
+    if isinstance(size, str):
+        raise UserError(f"give sizes as numbers, not as {size!r}")
+    return (size[0], size[-1]) if isinstance(size, Sequence) else (int(size), int(size))
 
 
 def windows(x: Tensor, kernel: Pair, stride: Pair) -> Tensor:

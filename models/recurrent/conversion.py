@@ -74,6 +74,11 @@ def _rebuild(old: nn.Module, kind: type[nn.Module], **extra: Any) -> nn.Module:
         options["proj_size"] = old.proj_size
     with warnings.catch_warnings(action="ignore"):  # the old layer gave them when it was made
         new = kind(old.input_size, old.hidden_size, **options, **extra, device="meta")
-    for name in vars(nn.Module()):  # parameters, buffers, hooks and the training flag
-        vars(new)[name] = copy(vars(old)[name])
+        usual = vars(type(old)(old.input_size, old.hidden_size, **options, device="meta"))
+    common = vars(nn.Module())  # parameters, buffers, hooks and the training flag
+    for name, value in vars(old).items():
+        if name in common or name not in usual:  # hooks stay shared, so their handles still work
+            vars(new)[name] = (
+                copy(value) if name in ("_parameters", "_buffers", "_modules") else value
+            )
     return new

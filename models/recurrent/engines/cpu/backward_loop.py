@@ -8,6 +8,7 @@ from handgrad.models.recurrent.engines.cpu.thread import (
     Share,
     call,
     copy,
+    fetch,
     finish,
     first_row,
     gate_row,
@@ -110,6 +111,7 @@ def _step(p: Plan, own: Share, t: int, chunk_row: int, new: int) -> int:
     d, da = own.scratch + p.d_at, own.scratch + p.a_at + chunk_row * p.a_stride
     at, columns, _ = state_columns(p, own, 0)
     dh = (d + at, p.d_stride)
+    _fetch_ahead(p, own, t, new)
     if p.output:
         copy(p, dh, (p.output + row * p.output_stride + unit, p.output_stride), rows, columns, True)
     report(p, own, t, (d, p.d_stride))
@@ -147,6 +149,21 @@ def _step(p: Plan, own: Share, t: int, chunk_row: int, new: int) -> int:
         for peer in range(p.slices):
             copy(p, dh, (_peer(p, own, peer) + part + unit, p.d_stride), rows, own.width, True)
     return rows
+
+
+@helper
+def _fetch_ahead(p: Plan, own: Share, t: int, new: int) -> None:
+    """What the next steps and the end of the chunk will need."""
+    rows, row = running(p, own, t), first_row(p, own, t)
+    if p.slices == 1:
+        fetch(p, new - 3 * rows * p.record, rows * p.record)
+    if p.output:
+        fetch(
+            p, p.output + first_row(p, own, max(t - 2, 0)) * p.output_stride, rows * p.output_stride
+        )
+    fetch(p, p.x + row * p.inputs, rows * p.inputs)
+    if p.dx and p.slices == 1:
+        fetch(p, p.dx + row * p.inputs, rows * p.inputs)
 
 
 @helper

@@ -6,6 +6,7 @@ from handgrad.models.recurrent.engines.cpu.thread import (
     Share,
     call,
     copy,
+    fetch,
     finish,
     first_row,
     gate_row,
@@ -132,6 +133,8 @@ def _input_products(p: Plan, own: Share, t: int) -> int:
 def _step(p: Plan, own: Share, t: int, a: int, previous: int, new: int) -> int:
     """Returns how many rows the step had."""
     rows = running(p, own, t)
+    if p.slices == 1:
+        fetch(p, p.output + first_row(p, own, t) * p.h_size, rows * p.h_size)
     ah = (a + p.separate * own.units, p.a_stride)
     multiply(
         p,

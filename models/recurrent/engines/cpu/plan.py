@@ -38,6 +38,7 @@ class Layout(NamedTuple):
     separate: int
     states: int
     parameters: int
+    itemsize: int
     lanes: int
     panel: int
     groups: int
@@ -160,7 +161,8 @@ def layout(
     lists = [len(Layout._fields + Call._fields), parameters, states, states, states, slots]
     lists += [groups + 1 + SIGNAL_GAP, groups * slices * SIGNAL_GAP]
     return Layout._make((
-        inputs, hidden, h_size, batch, gates, slots - gates, states, parameters, lanes, panel,
+        inputs, hidden, h_size, batch, gates, slots - gates, states, parameters, bits // 8,
+        lanes, panel,
         groups, slices, alone or groups * slices == 1, width, keep or backward, chunk,
         field, projected * states * field, (states + projected) * field,
         record, record * record_rows,

@@ -11,13 +11,15 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from handgrad.models.recurrent.engines.cpu.jit import emitted, helper
+from handgrad.models.recurrent.engines.cpu.machine import CACHE_LINE
 from handgrad.models.recurrent.engines.cpu.plan import SIGNAL_GAP, Call, Layout
-from handgrad.models.recurrent.engines.cpu.vectors import I32, I64, Value
+from handgrad.models.recurrent.engines.cpu.vectors import I32, I64, Value, Vectors
 
 Plan = Any
 Matrix = tuple[int, int]
 PLAN = numba.from_dtype(np.dtype([(name, np.int64) for name in Layout._fields + Call._fields]))
 FINISHED, MET = range(2)  # the kinds of signal
+MOST_FETCHED = 8192  # bytes
 SPINS = 20_000  # before a waiting thread offers its core to others
 
 
@@ -187,6 +189,19 @@ def finish(p: Plan, thread: int) -> None:
 @helper
 def wait_for_all(p: Plan) -> None:
     _wait(p, 0, p.groups * p.slices, FINISHED, 1)
+
+
+@emitted
+def _fetch_line(builder: ir.IRBuilder, _: int, byte: Value) -> None:
+    Vectors(builder, 32).prefetch(builder.inttoptr(byte, I32.as_pointer()))
+
+
+@helper
+def fetch(p: Plan, address: int, count: int) -> None:
+    """Start loading a short stretch. The processor foresees long ones itself."""
+    start = address * p.itemsize
+    for byte in range(start, start + min(count * p.itemsize, MOST_FETCHED), CACHE_LINE):
+        _fetch_line(0, (byte,))
 
 
 @helper

@@ -1,0 +1,104 @@
+"""Time, memory and the machine's peak speed."""
+
+import ctypes
+import gc
+import platform
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from handgrad.models.recurrent.engines.cpu import machine, matrices, memory
+
+Work = Callable[[], object]
+
+
+def interleaved(
+    works: Mapping[str, Work], device: torch.device, seconds: float
+) -> dict[str, float]:
+    """Each work's median time. They take turns, so that drift in the machine hits all alike."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for work in works.values():
+        work()  # compiles, and warms the allocator
+    rounds, deadline = 0, perf_counter() + seconds
+    while rounds < 5 or perf_counter() < deadline:
+        for name, work in works.items():
+            _wait_for(device)
+            started = perf_counter()
+            work()
+            _wait_for(device)
+            times[name].append(perf_counter() - started)
+        rounds += 1
+    return {name: median(values) for name, values in times.items()}
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def peak_bytes(work: Work, device: torch.device) -> int:
+    """The most that `work` holds at once through torch's allocator, which oneDNN uses too."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    memory.release()  # so that handgrad's reused buffers count
+    gc.collect()
+    with profile(
+        activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
+    ) as profiler:
+        work()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]  # type: ignore[union-attr]
+    events.sort(key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events))
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The best rate of a large matrix product: torch's or, on a CPU, one that stays in cache."""
+    size = 1024 if device.type == "cpu" else 8192
+    a = torch.randn(size, size, device=device, dtype=dtype)
+    rates = [2 * size**3 / interleaved({"": lambda: a @ a}, device, 0.3)[""]]
+    if device.type == "cpu":
+        rates += [_cached_product_rate(max(32, 8 * dtype.itemsize)) for _ in range(10)]
+    return max(rates)
+
+
+def _cached_product_rate(bits: int) -> float:
+    """Strides of 0 make handgrad's product kernel reuse the same few numbers."""
+    product = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 14)(matrices.kernels(bits).product)
+    rows, depth, columns = (
+        40_000 * machine.TILE_ROWS,
+        128,
+        machine.TILE_VECTORS * machine.VECTOR_BITS // bits,
+    )
+
+    def run(_: int) -> None:
+        space = torch.ones(2 * depth * columns, dtype=getattr(torch, f"float{bits}"))
+        b = space.data_ptr() * 8 // bits
+        product(b + depth * columns, 0, 0, 0, b, 0, 1, b, columns, 0, rows, columns, depth, 0)
+
+    threads = torch.get_num_threads()
+    with ThreadPoolExecutor(threads) as pool:
+        started = perf_counter()
+        list(pool.map(run, range(threads)))
+        return threads * 2 * rows * columns * depth / (perf_counter() - started)
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next(
+        (line.partition(": ")[2] for line in lines if line.startswith("model name")),
+        platform.processor(),
+    )
+    cores = f"{torch.get_num_threads()} threads, {machine.VECTOR_BITS}-bit vectors"
+    return f"{name}, {cores}, torch {torch.__version__}"

@@ -1,0 +1,130 @@
+"""An epoch of Fashion-MNIST with gradient tracking, beside the usual Lightning script."""
+
+import io
+from contextlib import redirect_stdout
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any
+
+import torch
+from lightning import LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import grad_norm
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+
+from handgrad.conf.schema import Config, GradientsConfig, OptimizerConfig, TrainerConfig
+from handgrad.training.run import Run
+
+BATCH = 128
+MODELS: dict[str, dict[str, Any]] = {"mlp": {"hidden_sizes": [256, 128]}, "lenet": {}}
+
+
+def _plain_model(name: str) -> nn.Module:
+    def dense(*widths: int) -> list[nn.Module]:
+        hidden = [m for a, b in pairwise(widths[:-1]) for m in (nn.Linear(a, b), nn.ReLU())]
+        return [nn.Flatten(), *hidden, nn.Linear(*widths[-2:])]
+
+    if name == "mlp":
+        return nn.Sequential(*dense(784, 256, 128, 10))
+    first = [nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(
+        *first, nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), *dense(400, 120, 84, 10)
+    )
+
+
+class _UsualModule(LightningModule):
+    """`grad_norm` at every step, and `add_histogram` of the gradients at every tenth."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        loss = nn.functional.cross_entropy(self.model(batch[0]), batch[1])
+        self.log("train/loss", loss)
+        return loss
+
+    def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
+        self.log("val/loss", nn.functional.cross_entropy(self.model(batch[0]), batch[1]))
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        self.log_dict(grad_norm(self.model, 2))
+        if self.global_step % 10 == 0:
+            for name, parameter in self.model.named_parameters():
+                self.logger.experiment.add_histogram(name, parameter.grad, self.global_step)  # type: ignore[union-attr]
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.Adam(self.parameters())
+
+
+class _UsualDataset(Dataset[tuple[Tensor, int]]):
+    """What torchvision's FashionMNIST does for each example, on images that are already read."""
+
+    def __init__(self, images: Tensor, labels: Tensor) -> None:
+        self.images, self.labels = images, labels
+        self.transform = transforms.Compose(
+            [transforms.ToTensor(), transforms.Normalize(0.29, 0.35)]
+        )
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.transform(Image.fromarray(self.images[index].numpy())), int(self.labels[index])
+
+
+def _run(model: dict[str, Any], root: str | None, device: torch.device, tracking: bool) -> Run:
+    return Run(
+        Config(
+            name="bench",
+            model=model | {"engine": "auto"},
+            data={"name": "fashion_mnist", "root": root, "batch_size": BATCH},
+            optimizer=OptimizerConfig("adam", lr=1e-3),
+            trainer=TrainerConfig(accelerator=device.type, max_epochs=1),
+            gradients=GradientsConfig(enabled=tracking),
+        )
+    )
+
+
+def _handgrad_seconds(run: Run) -> float:
+    with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        return run.fit(Path(folder))["train/seconds"]
+
+
+def _usual_seconds(name: str, run: Run) -> float:
+    """On the same training and validation images as `run`."""
+    loaders = []
+    for part in ("train", "val"):
+        x, y = (tensor.cpu() for tensor in run.data.parts[part])
+        images = (x * run.data.std + run.data.mean).round().byte()[:, 0]
+        loaders.append(DataLoader(_UsualDataset(images, y), BATCH, shuffle=part == "train"))
+    with TemporaryDirectory() as folder:
+        trainer = Trainer(
+            accelerator=run.accelerator,
+            devices=1,
+            max_epochs=1,
+            logger=TensorBoardLogger(folder),
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            num_sanity_val_steps=0,
+        )
+        started = perf_counter()
+        trainer.fit(_UsualModule(_plain_model(name)), *loaders)
+        return perf_counter() - started
+
+
+def time_epoch(name: str, root: str | None, device: torch.device, rounds: int) -> dict[str, Any]:
+    """Median seconds for an epoch with its validation and checkpoints, in turns."""
+    model = {"name": name, **MODELS[name]}
+    times: dict[str, list[float]] = {"handgrad": [], "untracked": [], "usual": []}
+    for _ in range(rounds):
+        times["handgrad"].append(_handgrad_seconds(run := _run(model, root, device, True)))
+        times["untracked"].append(_handgrad_seconds(_run(model, root, device, False)))
+        times["usual"].append(_usual_seconds(name, run))
+    return {"model": name} | {key: median(values) for key, values in times.items()}

@@ -1,0 +1,126 @@
+"""handgrad bench: time the layers and training beside plain PyTorch."""
+
+import json
+import sys
+import warnings
+from argparse import Namespace
+from dataclasses import asdict
+from typing import Any
+
+from handgrad.errors import UserError, require_positive, unknown
+from handgrad.scripts.main import main
+from handgrad.scripts.output import Parser, print_table, quiet_lightning
+
+
+def parser() -> Parser:
+    parser = Parser("handgrad bench", description=__doc__)
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help="cells (the default), training")
+    add("--cell", action="append", help="lstm, gru, rnn (default: these), or MODULE:CLASS")
+    add("--shape", action="append", metavar="STEPS,BATCH,INPUTS,HIDDEN", help="default: 24 shapes")
+    add("--engine", default="auto", help="default: auto")
+    add("--device", default="cpu", help="default: cpu")
+    add("--dtype", default="float32", choices=("float64", "float32", "bfloat16", "float16"))
+    add("--seconds", type=float, default=0.4, help="for each comparison of cells (default: 0.4)")
+    add("--rounds", type=int, default=3, help="epochs of each training script (default: 3)")
+    add("--data-root", help="Fashion-MNIST's folder (default: download it)")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    return parser
+
+
+def cells(options: Namespace, device: Any) -> dict[str, Any]:
+    import torch
+
+    from handgrad.benchmarks import cells, measure
+    from handgrad.checks.comparison import find
+    from handgrad.models import RecurrentLayer
+
+    bands = {"given": list(map(_shape, options.shape))} if options.shape else cells.BANDS
+    kinds = {name: find(name) for name in options.cell or ("lstm", "gru", "rnn")}
+    for name, kind in kinds.items():
+        if kind is None or not issubclass(kind, RecurrentLayer):
+            raise UserError(f"--cell takes a subclass of RecurrentLayer, which {name} is not")
+    settings = cells.Settings(
+        device, getattr(torch, options.dtype), options.engine, options.seconds
+    )
+    peak = measure.peak_flops(device, settings.dtype) / 1e9
+    jobs = [(n, k, band, s) for n, k in kinds.items() for band in bands for s in bands[band]]
+    timings: list[cells.Timing] = []
+    for done, (name, kind, band, shape) in enumerate(jobs, start=1):
+        print(f"[{done}/{len(jobs)}] {name} {shape}", file=sys.stderr, flush=True)
+        timings += cells.time_shape(name, kind, band, cells.Shape(*shape), settings)
+    summary = cells.summary(timings)
+    if not options.json:
+        print(f"{options.dtype}; measured peak {peak:.0f} GFLOP/s\n")
+        header = ["cell", "steps,batch,in,hidden", "loss at", "engine", "ms", "vs torch.nn"]
+        header += ["vs cell loop", "GFLOP/s", "of peak", "MB", "torch MB"]
+        rows = [
+            [
+                t.cell, ",".join(map(str, t.shape)), t.mode, t.engine, f"{1e3 * t.seconds:.2f}",
+                f"{t.speedup:.2f}x", f"{t.loop_seconds / t.seconds:.1f}x", f"{t.gflops:.0f}",
+                f"{t.gflops / peak:.0%}", f"{t.peak_bytes / 1e6:.1f}",
+                f"{t.torch_peak_bytes / 1e6:.1f}",
+            ]
+            for t in timings
+        ]  # fmt: skip
+        print_table(header, rows, text_columns=4)
+        print("\nSpeed over torch.nn's (geometric means), and the largest share of its memory\n")
+        rows = [[v if isinstance(v, str) else f"{v:.2f}x" for v in row.values()] for row in summary]
+        print_table(list(summary[0]), rows, text_columns=2)
+    return {"peak_gflops": peak, "timings": list(map(asdict, timings)), "summary": summary}
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = tuple(int(size) if size.strip().isdecimal() else 0 for size in text.split(","))
+    if len(sizes) != 4 or 0 in sizes:
+        raise UserError(f"--shape takes STEPS,BATCH,INPUTS,HIDDEN, such as 100,32,8,64: got {text}")
+    return sizes
+
+
+def training(options: Namespace, device: Any) -> list[dict[str, Any]]:
+    from handgrad.benchmarks import training
+
+    quiet_lightning()
+    warnings.filterwarnings("ignore", ".*does not have many workers")
+    results = []
+    for name in training.MODELS:
+        print(f"{name}: {options.rounds} epochs of each script", file=sys.stderr, flush=True)
+        results.append(training.time_epoch(name, options.data_root, device, options.rounds))
+    if not options.json:
+        print(f"\nSeconds for an epoch of Fashion-MNIST at batch {training.BATCH}\n")
+        header = ["model", "handgrad", "gradients=none", "usual script", "speed over it"]
+        rows = [
+            [
+                r["model"],
+                *(f"{r[key]:.2f}" for key in ("handgrad", "untracked", "usual")),
+                f"{r['usual'] / r['handgrad']:.1f}x",
+            ]
+            for r in results
+        ]
+        print_table(header, rows)
+    return results
+
+
+SUITES = {"cells": cells, "training": training}
+
+
+def run(words: list[str]) -> None:
+    options = parser().parse_intermixed_args(words)
+    require_positive(**{"--rounds": options.rounds})
+    for suite in options.suites:
+        if suite not in SUITES:
+            raise unknown("suite", suite, SUITES)
+    from handgrad.benchmarks.measure import hardware
+    from handgrad.checks.comparison import find_device
+
+    device = find_device(options.device)
+    results: dict[str, Any] = {"hardware": hardware(device)}
+    if not options.json:
+        print(results["hardware"])
+    results |= {suite: SUITES[suite](options, device) for suite in options.suites or ["cells"]}
+    if options.json:
+        print(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main(["bench", *sys.argv[1:]])
