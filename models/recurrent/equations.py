@@ -127,10 +127,10 @@ def _named(function: str, results: Any, names: Sequence[str]) -> dict[str, Any]:
 
 def _version(thing: Any, names: Sequence[str] = (), depth: int = 6) -> Hashable:
     """`names` are those in the function that uses the thing, which include its attributes'."""
-    if isinstance(thing, int | float | str):
-        return thing
-    if thing is None or isinstance(thing, BuiltinFunctionType) or depth == 0:
+    if type(thing) is BuiltinFunctionType or thing is None or depth == 0:
         return id(thing)
+    if isinstance(thing, (int, float, str)):
+        return thing
     if isinstance(thing, Tensor):
         return id(thing), thing.requires_grad, thing.is_inference() or thing._version
     if isinstance(thing, FunctionType):

@@ -82,7 +82,9 @@ def _for_trace(job: Job, operands: Operands) -> list[Any]:
 def _sizes(job: Job, operands: Operands) -> Sizes:
     (rows, inputs), (gate_rows, h_size) = operands.x.shape, operands.W_hh.shape
     hidden = gate_rows // len(job.equations.gates)
-    return Sizes(inputs, hidden, h_size, job.steps.batch, rows, 8 * operands.x.itemsize)
+    return Sizes(
+        inputs, hidden, h_size, job.steps.batch, job.steps.count, rows, 8 * operands.x.itemsize
+    )
 
 
 @lru_cache(maxsize=1024)

@@ -1,11 +1,13 @@
 """Backpropagation through time, as one thread runs it. manual.py has the same steps, plainly."""
 
 from handgrad.models.recurrent.engines.cpu.jit import helper
+from handgrad.models.recurrent.engines.cpu.panels import lay_out, times
 from handgrad.models.recurrent.engines.cpu.plan import BLOCK
 from handgrad.models.recurrent.engines.cpu.thread import (
     Matrix,
     Plan,
     Share,
+    Weights,
     call,
     copy,
     fetch,
@@ -15,7 +17,6 @@ from handgrad.models.recurrent.engines.cpu.thread import (
     item,
     load_per_unit,
     meet_group,
-    multiply,
     pad,
     plan_at,
     records,
@@ -24,9 +25,13 @@ from handgrad.models.recurrent.engines.cpu.thread import (
     running,
     share,
     state_columns,
+    stretch,
     wait_for_all,
+    weights,
     whole,
-)  # fmt: skip
+)
+
+X, H_PREV, UNPROJECTED_H = range(3)  # what W_ih, W_hh and W_hr multiply
 
 
 def backward(address: int) -> None:
@@ -63,16 +68,11 @@ def _all_steps(p: Plan, own: Share) -> None:
 @helper
 def _prepare(p: Plan, own: Share) -> None:
     """Lay out this thread's weights, and start from the final states' gradients."""
-    depth = p.gates * own.units
-    for gate in range(p.gates):
-        top = gate * own.units * p.panel
-        W_hh = (p.W_hh + gate_row(p, own, gate + p.separate) * p.h_size, p.h_size)
-        _pack(p, own.scratch + top, depth, W_hh, own.units)
-        if p.dx:
-            W_ih = (p.W_ih + gate_row(p, own, gate) * p.inputs, p.inputs)
-            _pack(p, own.scratch + p.W_ih_at + top, depth, W_ih, own.units)
-    if p.W_hr:
-        _pack(p, own.scratch + p.W_hr_at, p.h_size, (p.W_hr, p.hidden), p.h_size)
+    W_ih, W_hh, W_hr = weights(p, own)
+    lay_out(p, own, W_hh, False)
+    lay_out(p, own, W_hr, False)
+    if p.dx:
+        lay_out(p, own, W_ih, False)
     sums = own.scratch + p.constants_at
     pad(p, (sums, 0), (sums, 0), 1, 0, p.a_stride)
     load_per_unit(p, own, sums + p.a_stride)
@@ -91,20 +91,6 @@ def _prepare(p: Plan, own: Share) -> None:
 
 
 @helper
-def _pack(p: Plan, panels: int, depth: int, W: Matrix, rows: int) -> None:
-    """Cut rows of W into panels, so that a product reads them in order."""
-    source, columns = W
-    for top in range(0, rows, 16):
-        for left in range(0, columns, p.panel):
-            to, count = (
-                (panels + left * depth + top * p.panel, p.panel),
-                min(p.panel, columns - left),
-            )
-            part = (source + top * columns + left, columns)
-            pad(p, to, part, min(16, rows - top), count, whole(p, count))
-
-
-@helper
 def _step(p: Plan, own: Share, t: int, chunk_row: int, new: int) -> int:
     """Take the states' gradients one step back. Returns how many rows the step had."""
     rows, row, unit = running(p, own, t), first_row(p, own, t), own.first_unit
@@ -115,19 +101,11 @@ def _step(p: Plan, own: Share, t: int, chunk_row: int, new: int) -> int:
     if p.output:
         copy(p, dh, (p.output + row * p.output_stride + unit, p.output_stride), rows, columns, True)
     report(p, own, t, (d, p.d_stride))
-    h_width = whole(p, p.h_size)
+    _, W_hh, W_hr = weights(p, own)
     if p.W_hr:
-        copy(
-            p,
-            (own.scratch + p.dh_at + chunk_row * p.d_stride, p.d_stride),
-            dh,
-            rows,
-            h_width,
-            False,
-        )
-        multiply(
-            p, (d, p.d_stride), (0, 0), dh, own.scratch + p.W_hr_at, rows, own.width, p.h_size, t
-        )
+        saved = (own.scratch + p.dh_at + chunk_row * p.d_stride, p.d_stride)
+        copy(p, saved, dh, rows, whole(p, p.h_size), False)
+        times(p, own, (d, p.d_stride), (0, 0), dh, W_hr, rows, t)
 
     new += unit
     previous = new - running(p, own, t - 1) * p.record
@@ -137,14 +115,12 @@ def _step(p: Plan, own: Share, t: int, chunk_row: int, new: int) -> int:
         p.record, p.field, rows, own.units,
     ))  # fmt: skip
 
-    dah, depth = (da + p.separate * own.units, p.a_stride), p.gates * own.units
+    dah = (da + p.separate * own.units, p.a_stride)
     if p.slices == 1:
-        multiply(p, dh, (0, 0) if p.W_hr else dh, dah, own.scratch, rows, h_width, depth, t)
+        times(p, own, dh, (0, 0) if p.W_hr else dh, dah, W_hh, rows, t)
     else:  # each slice's gates give a part of every unit's dh_prev
-        part = p.dh_at + (t & 1) * p.batch * p.d_stride
-        multiply(
-            p, (own.scratch + part, p.d_stride), (0, 0), dah, own.scratch, rows, h_width, depth, t
-        )
+        part = p.dh_at + (t & 1) * p.most_sequences * p.d_stride
+        times(p, own, (own.scratch + part, p.d_stride), (0, 0), dah, W_hh, rows, t)
         meet_group(p, own)
         for peer in range(p.slices):
             copy(p, dh, (_peer(p, own, peer) + part + unit, p.d_stride), rows, own.width, True)
@@ -186,39 +162,15 @@ def _weight_gradients(
     Its records end at `top`.
     """
     da, gradients = own.scratch + p.a_at, _gradients(p, own.thread // p.slices)
-    for which in range(3 if p.W_hr else 2):  # W_ih, W_hh, W_hr
-        size = p.inputs if which == 0 else p.h_size if which == 1 else p.hidden
-        to, new = own.scratch + p.x_at, top
-        for t in range(end - 1, start - 1, -1):
-            count = running(p, own, t)
-            new -= count * p.record
-            source, stride = p.x + first_row(p, own, t) * size, size
-            if which:
-                previous = new - running(p, own, t - 1) * p.record
-                source, stride = previous + p.h_at if which == 1 else new, p.record
-            for left in range(0, size, BLOCK):
-                copy(
-                    p,
-                    (to + left * rows, BLOCK),
-                    (source + left, stride),
-                    count,
-                    min(BLOCK, size - left),
-                    False,
-                )
-            to += count * BLOCK
-        if which < 2:
-            slot, dW = which * p.separate, gradients + which * p.dW_hh_at
-            _outer(p, own, (dW, size), (da + slot * own.units, p.a_stride), slot, rows, add)
-        else:
-            _outer(
-                p,
-                own,
-                (gradients + p.dW_hr_at, size),
-                (own.scratch + p.dh_at, p.d_stride),
-                -1,
-                rows,
-                add,
-            )
+    W_ih, W_hh, W_hr = weights(p, own)
+    _gather(p, own, X, start, end, top, rows, p.inputs)
+    _outer(p, own, gradients, W_ih, (da, p.a_stride), rows, add)
+    _gather(p, own, H_PREV, start, end, top, rows, p.h_size)
+    dah = (da + p.separate * own.units, p.a_stride)
+    _outer(p, own, gradients + p.dW_hh_at, W_hh, dah, rows, add)
+    if p.W_hr:
+        _gather(p, own, UNPROJECTED_H, start, end, top, rows, p.hidden)
+        _outer(p, own, gradients + p.dW_hr_at, W_hr, (own.scratch + p.dh_at, p.d_stride), rows, add)
     sums, columns = (
         own.scratch + p.constants_at,
         whole(p, (p.gates + p.separate + p.parameters) * own.units),
@@ -229,31 +181,52 @@ def _weight_gradients(
 
 
 @helper
-def _outer(
-    p: Plan, own: Share, dW: Matrix, d: Matrix, first_slot: int, rows: int, add: bool
+def _gather(
+    p: Plan, own: Share, what: int, start: int, end: int, new: int, rows: int, size: int
 ) -> None:
-    """dW = dᵀ times the gathered operand. `d` holds gates from `first_slot`, or else (−1) a dh.
+    """Put the chunk's rows of a weight matrix's operand side by side, in blocks of columns."""
+    to = own.scratch + p.x_at
+    for t in range(end - 1, start - 1, -1):
+        count = running(p, own, t)
+        new -= count * p.record
+        source, stride = new, p.record
+        if what == X:
+            source, stride = p.x + first_row(p, own, t) * size, size
+        elif what == H_PREV:
+            source = new - running(p, own, t - 1) * p.record + p.h_at
+        for left in range(0, size, BLOCK):
+            columns = min(BLOCK, size - left)
+            pad(
+                p,
+                (to + left * rows, BLOCK),
+                (source + left, stride),
+                count,
+                columns,
+                whole(p, columns),
+            )
+        to += count * BLOCK
+
+
+@helper
+def _outer(p: Plan, own: Share, dW: int, W: Weights, d: Matrix, rows: int, add: bool) -> None:
+    """dW = dᵀ times the gathered operand.
 
     Vectors run along d, so that a narrow input wastes nothing. Each block is then transposed.
     """
-    to, size = dW
-    tile, gated = own.scratch + p.tile_at, first_slot >= 0
-    units = own.units if gated else p.h_size
-    columns = p.gates * units if gated else units
-    for left in range(0, columns, p.panel):
-        across = min(p.panel, columns - left)
-        for top in range(0, size, BLOCK):
-            down, operand = min(BLOCK, size - top), own.scratch + p.x_at + top * rows
+    tile = own.scratch + p.tile_at
+    for left in range(0, W.rows, p.panel):
+        across = min(p.panel, W.rows - left)
+        for top in range(0, W.size, BLOCK):
+            down, operand = min(BLOCK, W.size - top), own.scratch + p.x_at + top * rows
             call(0, (
                 p.product, tile, p.panel, 0, 0, operand, 1, BLOCK, d[0] + left, d[1], 0,
                 down, whole(p, across), rows, 0,
             ))  # fmt: skip
             lane = 0
             while lane < across:
-                gate, unit = divmod(left + lane, units)
-                row = unit + (gate_row(p, own, first_slot + gate) if gated else 0)
-                there, count = to + row * size + top, min(units - unit, across - lane)
-                call(0, (p.transpose, there, size, tile + lane, p.panel, down, count, down, add))
+                row, unbroken = stretch(p, own, W, left + lane)
+                to, count = dW + row * W.size + top, min(unbroken, across - lane)
+                call(0, (p.transpose, to, W.size, tile + lane, p.panel, down, count, down, add))
                 lane += count
 
 
@@ -261,9 +234,7 @@ def _outer(
 def _input_gradient(p: Plan, own: Share, start: int, end: int, rows: int) -> None:
     """dx = da W_ih over a chunk. Each slice gives a part, and they take turns to add the parts."""
     dx, da = (own.scratch + p.x_at, p.x_stride), (own.scratch + p.a_at, p.a_stride)
-    multiply(
-        p, dx, (0, 0), da, own.scratch + p.W_ih_at, rows, whole(p, p.inputs), p.gates * own.units, 0
-    )
+    times(p, own, dx, (0, 0), da, weights(p, own)[0], rows, 0)
     meet_group(p, own)
     at = p.x_at
     for t in range(end - 1, start - 1, -1):

@@ -1,6 +1,7 @@
 """The forward time loop, as one thread runs it. It knows neither the cell nor the dtype."""
 
 from handgrad.models.recurrent.engines.cpu.jit import helper
+from handgrad.models.recurrent.engines.cpu.panels import lay_out, times_transpose
 from handgrad.models.recurrent.engines.cpu.thread import (
     Plan,
     Share,
@@ -13,7 +14,6 @@ from handgrad.models.recurrent.engines.cpu.thread import (
     item,
     load_per_unit,
     meet_group,
-    multiply,
     pad,
     plan_at,
     records,
@@ -22,8 +22,9 @@ from handgrad.models.recurrent.engines.cpu.thread import (
     running,
     share,
     state_columns,
+    weights,
     whole,
-)  # fmt: skip
+)
 
 
 def forward(address: int) -> None:
@@ -58,40 +59,18 @@ def _prepare(p: Plan, own: Share, initial_records: int) -> None:
     """Lay out this thread's weights and biases, slot by slot, and its initial states."""
     constants, slots = own.scratch + p.constants_at, p.gates + p.separate
     pad(p, (constants, 0), (constants, 0), 1, 0, slots * own.units + p.lanes)
-    for gate in range(p.gates):
-        column, slot = gate * own.units, gate + p.separate
-        x_row, h_row = gate_row(p, own, gate), gate_row(p, own, slot)
-        _pack(p, own.scratch + p.W_ih_at, column, p.W_ih + x_row * p.inputs, own.units, p.inputs)
-        _pack(p, own.scratch, column, p.W_hh + h_row * p.h_size, own.units, p.h_size)
-        if p.b_ih:
-            copy(p, (constants + column, 0), (p.b_ih + x_row, 0), 1, own.units, True)
-            copy(p, (constants + slot * own.units, 0), (p.b_hh + h_row, 0), 1, own.units, True)
-    if p.W_hr:
-        _pack(p, own.scratch + p.W_hr_at, 0, p.W_hr, p.h_size, p.hidden)
+    for W in weights(p, own):
+        lay_out(p, own, W, True)
+    for gate in range(p.gates if p.b_ih else 0):
+        for slot, b in ((gate, p.b_ih), (gate + p.separate, p.b_hh)):
+            to, source = constants + slot * own.units, b + gate_row(p, own, slot)
+            copy(p, (to, 0), (source, 0), 1, own.units, True)
     load_per_unit(p, own, constants + slots * own.units)
     for state in range(p.states):
         at, columns, size = state_columns(p, own, state)
         initial = item(p, p.state_in + state) + own.first_sequence * size + own.first_unit
-        pad(
-            p,
-            (initial_records + at, p.record),
-            (initial, size),
-            own.sequences,
-            columns,
-            whole(p, columns),
-        )
-
-
-@helper
-def _pack(p: Plan, panels: int, first_column: int, W: int, rows: int, depth: int) -> None:
-    """Make rows of W into columns of the panels, so that a product reads them in order."""
-    row = 0
-    while row < rows:
-        panel, lane = divmod(first_column + row, p.panel)
-        room = p.lanes - lane % p.lanes  # the next rows overwrite the zeros that fill the vector
-        to, count = panels + panel * depth * p.panel + lane, min(room, rows - row)
-        call(0, (p.transpose, to, p.panel, W + row * depth, depth, count, depth, room, 0))
-        row += count
+        to = (initial_records + at, p.record)
+        pad(p, to, (initial, size), own.sequences, columns, whole(p, columns))
 
 
 @helper
@@ -105,27 +84,11 @@ def _input_products(p: Plan, own: Share, t: int) -> int:
         rows += count
         t += 1
         count = running(p, own, t)
-    columns = p.gates * own.units
-    multiply(
-        p,
-        (a, p.a_stride),
-        (biases, 0),
-        (x, p.x_stride),
-        own.scratch + p.W_ih_at,
-        rows,
-        whole(p, columns),
-        p.inputs,
-        0,
-    )
+    W_ih, _, _ = weights(p, own)
+    times_transpose(p, own, (a, p.a_stride), (biases, 0), (x, p.x_stride), W_ih, rows, 0)
     if p.separate:  # the slots that only W_hh feeds start from their bias
-        copy(
-            p,
-            (a + columns, p.a_stride),
-            (biases + columns, 0),
-            rows,
-            p.separate * own.units + p.lanes,
-            False,
-        )
+        columns = p.separate * own.units + p.lanes
+        copy(p, (a + W_ih.rows, p.a_stride), (biases + W_ih.rows, 0), rows, columns, False)
     return t
 
 
@@ -136,39 +99,17 @@ def _step(p: Plan, own: Share, t: int, a: int, previous: int, new: int) -> int:
     if p.slices == 1:
         fetch(p, p.output + first_row(p, own, t) * p.h_size, rows * p.h_size)
     ah = (a + p.separate * own.units, p.a_stride)
-    multiply(
-        p,
-        ah,
-        ah,
-        (previous + p.h_at, p.record),
-        own.scratch,
-        rows,
-        whole(p, p.gates * own.units),
-        p.h_size,
-        t,
-    )
+    _, W_hh, W_hr = weights(p, own)
+    times_transpose(p, own, ah, ah, (previous + p.h_at, p.record), W_hh, rows, t)
     per_unit = own.scratch + p.constants_at + (p.gates + p.separate) * own.units
     unit = own.first_unit
     kept = new + p.kept_at + unit if p.keep else 0
-    call(
-        0,
-        (
-            p.cell,
-            a,
-            p.a_stride,
-            per_unit,
-            previous + unit,
-            new + unit,
-            kept,
-            p.record,
-            p.field,
-            rows,
-            own.units,
-        ),
-    )
+    call(0, (
+        p.cell, a, p.a_stride, per_unit, previous + unit, new + unit, kept,
+        p.record, p.field, rows, own.units,
+    ))  # fmt: skip
     if p.W_hr:
-        h, W_hr = (new + p.h_at, p.record), own.scratch + p.W_hr_at
-        multiply(p, h, (0, 0), (new, p.record), W_hr, rows, whole(p, p.h_size), p.hidden, t)
+        times_transpose(p, own, (new + p.h_at, p.record), (0, 0), (new, p.record), W_hr, rows, t)
     meet_group(p, own)  # the next step reads every slice's h
     return rows
 

@@ -15,6 +15,8 @@ SMALL_JOB = 1 << 20  # fewer multiplications than this do not repay waking a sec
 CACHED_WEIGHTS = 600 << 10  # bytes of W_hh that stay in one core's cache beside the rest
 LEAST_SLICE = 48 << 10  # with fewer bytes of W_hh each, threads spend the step waiting
 LEAST_GROUP = 6  # with fewer sequences each, threads spend the step loading weights
+FEW_STEPS = 2  # for no more steps than this, laying out all of W_hh at once gains nothing
+HELD_ROWS = 64  # the size of a piece, where weights are laid out piece by piece
 SIGNAL_GAP = 16  # integers, so that no two threads' signals share a cache line
 
 
@@ -23,6 +25,7 @@ class Sizes(NamedTuple):
     hidden: int
     h_size: int  # less than `hidden` with a projection
     batch: int
+    steps: int
     rows: int
     bits: int
 
@@ -47,6 +50,9 @@ class Layout(NamedTuple):
     slice_width: int
     keep: int  # whether every row has a record, or two chunks' records take turns
     chunk: int  # how many rows share one product with W_ih, or one update of the weight gradients
+    most_sequences: int
+    hh_held: int  # how many of its rows of W_hh a thread has in panels at a time
+    ih_held: int
     # A row's record: its states, its projected h if any, and what step_backward reads.
     field: int
     h_at: int
@@ -92,7 +98,7 @@ def round_up(size: int, multiple: int) -> int:
 
 def _team(sizes: Sizes, gates: int, threads: int) -> tuple[int, int]:
     """How many groups and slices."""
-    inputs, hidden, h_size, batch, rows, bits = sizes
+    inputs, hidden, h_size, batch, _, rows, bits = sizes
     if rows * gates * hidden * (inputs + h_size) < SMALL_JOB:
         return 1, 1
     if h_size != hidden:  # a projection needs every unit
@@ -108,7 +114,7 @@ def layout(
     programs: Programs, sizes: Sizes, threads: int, backward: bool, keep: bool, alone: bool
 ) -> Layout:
     """`keep` is, forward, whether a backward pass follows; backward, whether x needs a gradient."""
-    inputs, hidden, h_size, batch, rows, bits = sizes
+    inputs, hidden, h_size, batch, steps, rows, bits = sizes
     gates = len(set(programs.slot_gates))
     states, parameters, slots = len(programs.states), len(programs.parameters), len(programs.slots)
     lanes, line = VECTOR_BITS // bits, CACHE_LINE * 8 // bits
@@ -124,9 +130,15 @@ def layout(
     field = round_up(hidden, line)
     width = round_up(-(-hidden // slices), line)
     slices = -(-hidden // width)
-    weights = gates * hidden * (inputs + h_size)
-    large = weights * bits // 8 > slices * CACHED_WEIGHTS
-    chunk = max(min(rows, (768 if backward else 384) if large else 128), batch)
+    large = gates * width * (inputs + h_size) * bits // 8 > CACHED_WEIGHTS
+    sequences = -(-batch // groups) if rows == steps * batch else batch  # in a group, at most
+    # Large weights come from memory for every chunk, so they need more rows to repay that.
+    chunk = min((512 if backward else 256) if large else 96, max(rows // groups // 4, 24), rows)
+    chunk = max(chunk // sequences, 1) * sequences
+
+    own_rows = round_up(gates * width, panel)
+    hh_held = own_rows if steps > FEW_STEPS else min(own_rows, HELD_ROWS)
+    ih_held = min(own_rows, HELD_ROWS) if large or chunk == rows else own_rows
     a_stride, x_stride = stride((slots + parameters) * width + lanes), stride(inputs)
     d_stride = stride((states + projected) * field)
     record = stride((states + projected + len(programs.kept) * (keep or backward)) * field)
@@ -137,21 +149,21 @@ def layout(
     gradients = list(accumulate([*gradient_sizes, parameters * hidden]))
     if backward:
         areas = [
-            gates * width * round_up(h_size, panel),
-            gates * width * round_up(inputs, panel) * keep,
+            hh_held * round_up(h_size, panel),
+            ih_held * round_up(inputs, panel) * keep,
             projected * h_size * round_up(hidden, panel),
             2 * a_stride,
             chunk * a_stride,
             chunk * max(x_stride, round_up(max(inputs, hidden), BLOCK)),
-            batch * d_stride,
-            (chunk if projected else 2 * batch * (slices > 1)) * d_stride,
+            sequences * d_stride,
+            (chunk if projected else 2 * sequences * (slices > 1)) * d_stride,
             BLOCK * panel,
             gradients[-1] * (groups > 1),
         ]
     else:
         areas = [
-            h_size * round_up(gates * width, panel),
-            inputs * round_up(gates * width, panel),
+            hh_held * h_size,
+            ih_held * inputs,
             projected * hidden * round_up(h_size, panel),
             a_stride,
             chunk * a_stride,
@@ -164,6 +176,7 @@ def layout(
         inputs, hidden, h_size, batch, gates, slots - gates, states, parameters, bits // 8,
         lanes, panel,
         groups, slices, alone or groups * slices == 1, width, keep or backward, chunk,
+        sequences, hh_held, ih_held,
         field, projected * states * field, (states + projected) * field,
         record, record * record_rows,
         a_stride, x_stride, d_stride,

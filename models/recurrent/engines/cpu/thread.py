@@ -19,7 +19,7 @@ Plan = Any
 Matrix = tuple[int, int]
 PLAN = numba.from_dtype(np.dtype([(name, np.int64) for name in Layout._fields + Call._fields]))
 FINISHED, MET = range(2)  # the kinds of signal
-MOST_FETCHED = 8192  # bytes
+MOST_FETCHED = 16384  # bytes
 SPINS = 20_000  # before a waiting thread offers its core to others
 
 
@@ -66,6 +66,17 @@ def item(p: Plan, place: int) -> int:
 @helper
 def _start(p: Plan, t: int) -> int:
     return _access(0, (p.starts, t))
+
+
+class Weights(NamedTuple):
+    """A weight matrix, and the place where this thread lays out its rows of it in panels."""
+
+    source: int
+    size: int  # of a row
+    first_slot: int  # the one that its first gate feeds, or −1 for the projection
+    rows: int  # this thread's: its units of each gate in turn
+    panels: int
+    held: int  # how many rows fit there at a time
 
 
 class Share(NamedTuple):
@@ -151,6 +162,26 @@ def state_columns(p: Plan, own: Share, state: int) -> tuple[int, int, int]:
 
 
 @helper
+def weights(p: Plan, own: Share) -> tuple[Weights, Weights, Weights]:
+    """W_ih, W_hh and W_hr."""
+    rows, projected = p.gates * own.units, p.h_size if p.W_hr else 0
+    return (
+        Weights(p.W_ih, p.inputs, np.int64(0), rows, own.scratch + p.W_ih_at, p.ih_held),
+        Weights(p.W_hh, p.h_size, p.separate, rows, own.scratch, p.hh_held),
+        Weights(p.W_hr, p.hidden, np.int64(-1), projected, own.scratch + p.W_hr_at, projected),
+    )
+
+
+@helper
+def stretch(p: Plan, own: Share, W: Weights, row: int) -> tuple[int, int]:
+    """Which row of W this thread's `row` is, and how many more follow it there without a gap."""
+    if W.first_slot < 0:
+        return row, W.rows - row
+    gate, unit = divmod(row, own.units)
+    return gate_row(p, own, W.first_slot + gate) + unit, own.units - unit
+
+
+@helper
 def gate_row(p: Plan, own: Share, slot: int) -> int:
     """This thread's first row of the weights that feed a slot."""
     return item(p, p.slot_gates + slot) * p.hidden + own.first_unit
@@ -213,38 +244,6 @@ def copy(p: Plan, to: Matrix, source: Matrix, rows: int, columns: int, add: bool
 def pad(p: Plan, to: Matrix, source: Matrix, rows: int, columns: int, width: int) -> None:
     """Copy, and fill up to `width` with zeros."""
     call(0, (p.copy, *to, *source, rows, columns, width, 0))
-
-
-@helper
-def multiply(
-    p: Plan,
-    to: Matrix,
-    start: Matrix,
-    a: Matrix,
-    panels: int,
-    rows: int,
-    columns: int,
-    depth: int,
-    t: int,
-) -> None:
-    """to = start + a times weights in panels. Odd steps go backwards, from what is still cached."""
-    call(
-        0,
-        (
-            p.product,
-            *to,
-            *start,
-            *a,
-            1,
-            panels,
-            p.panel,
-            depth * p.panel,
-            rows,
-            columns,
-            depth,
-            t & 1,
-        ),
-    )
 
 
 @helper
