@@ -83,6 +83,11 @@ class TensorData(LightningDataModule):
     def test_dataloader(self) -> Batches:
         return Batches(*self._on_device("test"), 4 * self.batch_size)
 
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        return batch  # it was cut from tensors on the device
+
     def _order(self) -> Tensor:
         """Depends on the seed and the epoch alone, so every model sees the same batches."""
         epoch = self.trainer.current_epoch if self.trainer else 0

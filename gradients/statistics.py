@@ -1,6 +1,7 @@
 """Norms and histograms that stay right however far gradients vanish or explode."""
 
 from collections.abc import Sequence
+from math import sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,20 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
 
     In float32, the square of 1e-23 is 0 and the square of 1e20 is infinite.
     """
-    return torch.stack(torch._foreach_norm([elements(t) for t in tensors], 2, dtype=torch.float64))
+    parts = [elements(tensor) for tensor in tensors]
+    if all(part.is_cpu for part in parts):
+        return torch.tensor([_norm_on_cpu(part) for part in parts], dtype=torch.float64)
+    return torch.stack(torch._foreach_norm(parts, 2, dtype=torch.float64))
+
+
+def _norm_on_cpu(tensor: Tensor) -> float:
+    """Float32 is seven times faster, and on a CPU it costs nothing to see whether it sufficed."""
+    values = tensor.detach().flatten()
+    if values.dtype == torch.float32 and len(values) <= 1 << 20:  # longer sums lose digits
+        squares = values.dot(values).item()
+        if 1e-20 < squares < 1e30:
+            return sqrt(squares)
+    return torch.linalg.vector_norm(values, dtype=torch.float64).item()
 
 
 class Histogram(NamedTuple):

@@ -9,7 +9,8 @@ from typing import Any
 
 from handgrad.errors import UserError, require_positive, unknown
 from handgrad.scripts.main import main
-from handgrad.scripts.output import Parser, print_table, quiet_lightning
+from handgrad.scripts.output import Parser, print_table
+from handgrad.scripts.process import prepare_for_training
 
 
 def parser() -> Parser:
@@ -80,7 +81,7 @@ def _shape(text: str) -> tuple[int, ...]:
 def training(options: Namespace, device: Any) -> list[dict[str, Any]]:
     from handgrad.benchmarks import training
 
-    quiet_lightning()
+    prepare_for_training()
     warnings.filterwarnings("ignore", ".*does not have many workers")
     results = []
     for name in training.MODELS:

@@ -1,7 +1,5 @@
 """What the commands print."""
 
-import logging
-import warnings
 from argparse import ArgumentParser
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
@@ -30,11 +28,3 @@ def print_table(
             for place, (cell, gap) in enumerate(zip(line, gaps, strict=True))
         ]
         print("  ".join(cells).rstrip())
-
-
-def quiet_lightning() -> None:
-    """Drop Lightning's tips and remarks that need nothing from the user. Call after its import."""
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    for remark in ("GPU available but not used", r".*isinstance\(treespec, LeafSpec\)"):
-        warnings.filterwarnings("ignore", remark)

@@ -13,14 +13,15 @@ from handgrad.conf.overrides import sweep_job
 from handgrad.conf.schema import Config
 from handgrad.errors import UserError
 from handgrad.scripts.main import main
-from handgrad.scripts.output import print_table, quiet_lightning
+from handgrad.scripts.output import print_table
+from handgrad.scripts.process import prepare_for_training
 from handgrad.storage import files, folders, sweeps
 
 
 def train(config: Config, folder: Path | None = None, swept: Iterable[str] = ()) -> Path:
     from handgrad.training.run import Run  # seconds of imports, so only once the settings pass
 
-    quiet_lightning()
+    prepare_for_training()
     run = Run(config)
     folder = folder or folders.claim(config.name, config.run_dir, files.CONFIG)
     what = f"{config.model['name']} ({run.parameters:,} parameters) on {config.data['name']}"

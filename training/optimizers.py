@@ -33,8 +33,12 @@ def make_optimizer(model: nn.Module, config: OptimizerConfig, **options: Any) ->
         {"params": [p for p in parameters if p.dim() > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
     ]
-    optimizer = choose("optimizer", config.name, OPTIMIZERS)
-    return optimizer(groups, lr=config.lr, momentum=config.momentum, **options)
+    kind = choose("optimizer", config.name, OPTIMIZERS)
+    optimizer = kind(groups, lr=config.lr, momentum=config.momentum, **options)
+    if all(p.is_cpu for p in parameters):
+        # A CUDA build of torch would look for a driver at every step: a tenth of a small step.
+        vars(optimizer)["_accelerator_graph_capture_health_check"] = lambda: None
+    return optimizer
 
 
 def make_schedule(optimizer: Optimizer, config: OptimizerConfig, steps: float) -> LambdaLR:

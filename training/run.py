@@ -116,7 +116,7 @@ class Run:
             gradient_clip_val=config.gradient_clip_val,
             gradient_clip_algorithm=config.gradient_clip_algorithm,
             accumulate_grad_batches=config.accumulate_grad_batches,
-            log_every_n_steps=min(ceil(steps * config.max_epochs / 100), steps, 50),
+            log_every_n_steps=min(steps, 25),
             logger=logger,
             callbacks=callbacks,
             plugins=[SafeCheckpointIO(settings)],

@@ -51,10 +51,8 @@ def choose(asked: str, equations: Equations, operands: Operands, steps: int) -> 
         if verdict.stale:
             warnings.warn(f"{obstacle}. Using engine='autograd' instead", stacklevel=1)
         return AUTOGRAD
-    elif steps == 1:  # laying out the weights would cost more than using them once
-        return AUTOGRAD
     elif x.device.type not in COMPILED_BY_DEFAULT or _not_compilable(verdict, x.device, operands):
-        return MANUAL
+        return MANUAL if steps > 1 else AUTOGRAD
     assert isinstance(verdict.programs, Programs)
     # No rows means no arithmetic, so there is nothing to compile.
     return Choice("compiled", _compiled(x.device.type) if len(x) else manual, verdict.programs)
