@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PACKAGES := $(patsubst %/__init__.py,-p handgrad.%,$(wildcard */__init__.py))
 
-.PHONY: demo test test-all lint install
+.PHONY: demo test test-all test-gpu lint install
 
 demo: install
 	$(BIN)/handgrad train
@@ -12,6 +12,13 @@ test: lint
 
 test-all: lint
 	$(BIN)/pytest -n 2
+
+# Every check and timing that needs a GPU.
+test-gpu: install
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no CUDA GPU')"
+	$(BIN)/pytest -n 4 tests/cuda/kernel_checks.py tests/commands/test_train.py::test_on_a_gpu
+	$(BIN)/handgrad compare lstm gru rnn peephole_lstm --device cuda --dtype float32
+	$(BIN)/handgrad bench --device cuda --engine compiled --seconds 0.1 --cell lstm --cell gru
 
 lint: install
 	$(BIN)/ruff check .

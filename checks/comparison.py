@@ -26,6 +26,7 @@ from handgrad.models.recurrent.module import RecurrentModule
 
 NAMES = (*recurrent.CLASSES, *feed_forward.PAIRINGS)
 KINDS = ("output", "final state", "input grad", "state grad", "parameter grad")
+NO_SUCH_KERNEL = ("compiled", "cuda", "float64")
 TOLERANCES = {"float64": 1e-10, "float32": 1e-5, "float16": 5e-3, "bfloat16": 4e-2}
 
 
@@ -78,7 +79,9 @@ def engines_of(name: str, asked: list[str] | None, options: Options) -> Sequence
         return [None]
     if not hasattr(kind, "equations"):
         raise UserError(f"{name} must set `equations = Equations(...)`")
-    return asked or engines.available(kind.equations, find_device(options.device))
+    device = find_device(options.device)
+    usable = engines.available(kind.equations, device)
+    return asked or [e for e in usable if (e, device.type, options.dtype) != NO_SUCH_KERNEL]
 
 
 def find_device(name: str) -> torch.device:
@@ -114,7 +117,9 @@ def compare(name: str, engine: str | None, options: Options) -> Comparison:
 def _measure(name: str, engine: str | None, subject: Subject, options: Options) -> Comparison:
     device, dtype = find_device(options.device), getattr(torch, options.dtype)
     subject.move(device, torch.float64)  # before rounding, which makes ties and so kinks
-    slopes = finite_differences.slope_errors(Trial(subject, subject.module, torch.float64))
+    slopes = {}
+    if (engine, device.type, "float64") != NO_SUCH_KERNEL:
+        slopes = finite_differences.slope_errors(Trial(subject, subject.module, torch.float64))
     subject.move(device, dtype)  # both sides start from these rounded numbers
     label, reference = _reference(subject, engine)
     ours = Trial(subject, subject.module, dtype)
@@ -128,8 +133,8 @@ def _measure(name: str, engine: str | None, subject: Subject, options: Options) 
             reference_seconds = _seconds(peer)
         if max(found.values()) > tolerance:
             difference = first_difference(subject, ours, right, tolerance)
-    worst = max(slopes, key=slopes.__getitem__)
-    if difference is None and slopes[worst] > finite_differences.TOLERANCE:
+    worst = max(slopes, key=slopes.__getitem__, default="")
+    if difference is None and slopes.get(worst, 0) > finite_differences.TOLERANCE:
         difference = Difference(f"{worst}, against finite differences", None, slopes[worst])
     return Comparison(
         name, engine, label, _by_kind(found), _by_kind(slopes), tolerance,

@@ -11,7 +11,7 @@ from typing import Any
 from handgrad.datamodules import idx
 from handgrad.datamodules.tensors import DATA, Examples, TensorData
 from handgrad.errors import UserError
-from handgrad.models.cache import cache_folder
+from handgrad.storage.folders import cache_folder
 
 FILES = (
     "train-images-idx3-ubyte",

@@ -1,5 +1,6 @@
 """Run folders. Each is claimed by exactly one run, and no run overwrites another."""
 
+import os
 import re
 import secrets
 from datetime import datetime
@@ -28,6 +29,11 @@ def claim(name: str, run_dir: str | Path | None, marker: str) -> Path:
             f"cannot write to {folder} ({error.strerror}): choose another run_dir"
         ) from None
     return folder
+
+
+def cache_folder() -> Path:
+    """Where downloads are kept."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "handgrad"
 
 
 def safe_name(text: str) -> str:

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.nn.functional import leaky_relu, silu
 from torch.nn.utils.rnn import PackedSequence
+
+from handgrad.models import Equations, RecurrentLayer
 
 ROOT = Path(__file__).parent.parent
 HAND_DERIVED = ["manual", "compiled"]
@@ -77,3 +80,46 @@ def idx_files(train=60, test=20):
                 header + array.byte().numpy().tobytes()
             )
     return files
+
+
+def relative_errors(found, right):
+    """Each tensor's largest error, over its largest right value."""
+    pairs = zip(found, right, strict=True)
+    errors = [
+        (a.cpu().double() - b).abs().max() / b.abs().max().clamp(min=1e-300) for a, b in pairs
+    ]
+    return [error.nan_to_num(nan=torch.inf).item() for error in errors]
+
+
+def _every_step(a_u, a_v, ax_w, ah_w, h_prev, s_prev, p):
+    u = torch.exp(-(a_u**2))
+    v = a_v.clamp(-0.3, 0.4)
+    w = silu(ax_w) + leaky_relu(ah_w, 0.1) + torch.log(1 + ah_w.abs())
+    s = torch.maximum(s_prev / 2, w) + (2 + p.square()).sqrt() * v
+    return u, s, u * h_prev / 2 + s.tanh() + torch.minimum(v, torch.zeros_like(v))
+
+
+def _every_step_backward(dh, ds, u, s, a_u, a_v, ax_w, ah_w, h_prev, s_prev, p):
+    ds = ds + dh * (1 - s.tanh() ** 2)
+    w = silu(ax_w) + leaky_relu(ah_w, 0.1) + torch.log(1 + ah_w.abs())
+    kept, inside, sigma = s_prev / 2 >= w, (a_v > -0.3) & ~(a_v >= 0.4), ax_w.sigmoid()
+    dw = ds * ~kept
+    da_v = inside * (ds * (2 + p**2) ** 0.5 + dh * ((a_v < 0) | (a_v != a_v)))
+    dax_w = dw * sigma * (torch.ones_like(u) + ax_w * (1 - sigma))
+    dah_w = torch.where(ah_w > 0, dw, 0.1 * dw) + dw * ah_w.sign() / (1 + abs(ah_w))
+    dp = ds * a_v.clamp(min=-0.3, max=0.4) * p * (2 + p * p) ** -0.5
+    return -dh * h_prev * u * a_u, da_v, dax_w, dah_w, dh * u / 2, ds * kept / 2, dp
+
+
+class EveryOperation(RecurrentLayer):
+    """A meaningless cell that uses the whole contract, and every operation that can be compiled."""
+
+    equations = Equations(
+        _every_step,
+        _every_step_backward,
+        gates=("u", "w", "v"),
+        separate=("w",),
+        states=("h", "s"),
+        returns=("u", "s", "h"),
+        parameters=("p",),
+    )

@@ -102,7 +102,7 @@ class RecurrentLayer(RecurrentModule):
         rows, final = self._stack(
             x.flatten(0, 1), equal_steps(time, batch), self._initial(hx, batch)
         )
-        output = rows.unflatten(0, (time, batch))
+        output = rows.reshape(time, batch, rows.shape[1])
         return output.transpose(0, 1) if self.batch_first else output, final
 
     def _unbatched(self, input: Tensor, hx: State | None) -> tuple[Any, list[Tensor]]:

@@ -52,9 +52,17 @@ class Steps:
 
     def previous(self, rows: Tensor, initial: Tensor) -> Tensor:
         """For each row, the same sequence's row one step earlier, or `initial` at step 0."""
+        if self.equal:
+            return torch.cat([initial, rows[: len(rows) - self.batch]])
         t, b = self.places
         earlier = np.where(t == 0, b, self.batch + self.starts[t - 1] + b)
         return _take(torch.cat([initial, rows]), earlier)
+
+    def last(self, rows: Tensor) -> Tensor:
+        """A copy of each sequence's last row."""
+        if self.equal:
+            return rows[len(rows) - self.batch :].clone()
+        return _take(rows, self.starts[self.lengths - 1] + np.arange(self.batch))
 
     def pad(self, rows: Tensor) -> Tensor:
         """(time, batch, features) in the caller's order, with zeros after each sequence's end."""
@@ -71,4 +79,4 @@ def equal_steps(count: int, batch: int) -> Steps:
 
 
 def _take(rows: Tensor, index: np.ndarray) -> Tensor:
-    return rows.index_select(0, torch.from_numpy(index).to(rows.device))
+    return rows.index_select(0, torch.from_numpy(index).to(rows.device, non_blocking=True))

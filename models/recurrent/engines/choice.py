@@ -35,7 +35,8 @@ def choose(asked: str, equations: Equations, operands: Operands, steps: int) -> 
         raise unknown("engine", asked, ENGINES)
     if asked == "autograd" or (asked == "auto" and under_transform()):
         return AUTOGRAD
-    refuse_transforms(asked)
+    if asked != "auto":
+        refuse_transforms(asked)
     verdict, x = examine(equations), operands.x
     obstacle = "the weights are complex" if x.is_complex() else verdict.needs_autograd
     if verdict.stale:
@@ -55,7 +56,7 @@ def choose(asked: str, equations: Equations, operands: Operands, steps: int) -> 
         return MANUAL if steps > 1 else AUTOGRAD
     assert isinstance(verdict.programs, Programs)
     # No rows means no arithmetic, so there is nothing to compile.
-    return Choice("compiled", _compiled(x.device.type) if len(x) else manual, verdict.programs)
+    return Choice("compiled", _compiled(x.device.type) if x.shape[0] else manual, verdict.programs)
 
 
 def available(equations: Equations, device: torch.device) -> list[str]:
@@ -75,6 +76,8 @@ def _not_compilable(
         return f"on device {device}"
     if device.type == "cuda" and not _has_triton():
         return "on CUDA without Triton"
+    if operands and device.type == "cuda" and operands.W_hh.dtype == torch.float64:
+        return "in float64 on CUDA"
     if operands and not {type(operands.x), type(operands.W_hh)} <= {Tensor, nn.Parameter}:
         return "on a subclass of Tensor"
     return None

@@ -35,7 +35,7 @@ def backward(
     x_needs_gradient: bool,
 ) -> Operands:
     equations, steps = job.equations, job.steps
-    x, W_ih, W_hh, b_ih, _, W_hr, per_unit, _ = operands
+    W_hh, W_hr, per_unit = operands.W_hh, operands.W_hr, operands.per_unit
     d_output, d_state = or_zeros(operands, d_output, d_final)
     values = dict(zip(_kept_names(job, operands), kept, strict=True))
     values_at = {name: steps.split(rows) for name, rows in values.items()}
@@ -64,18 +64,35 @@ def backward(
         d_state = updated(d_state, [dh_prev, *d_others])
         d_arguments_at.append([dax_t, dah_t, *(d[name] for name in equations.parameters)])
 
-    # Every step used the same weights, so their gradients are sums over all rows.
     dax, dah, *d_per_unit = joined(d_arguments_at[::-1])  # (rows, gates · hidden)
     incoming = joined(incoming_at[::-1]) if job.recorder or W_hr is not None else ()
     if job.recorder:
         job.recorder.backward(incoming)
+    projection = None if W_hr is None else (incoming[0], values["h"])
+    return summed_over_time(
+        operands, dax, dah, values["h_prev"], projection, d_per_unit, d_state, x_needs_gradient
+    )
+
+
+def summed_over_time(
+    operands: Operands,
+    dax: Tensor,
+    dah: Tensor,
+    h_prev: Tensor,
+    projection: tuple[Tensor, Tensor] | None,  # the projected h's gradient, and h before it
+    d_per_unit: Sequence[Tensor],
+    d_initial: Sequence[Tensor],
+    x_needs_gradient: bool,
+) -> Operands:
+    """Every step used the same weights, so their gradients are sums over all rows."""
+    x, W_ih, _, b_ih, *_ = operands
     return Operands(
         x=dax @ W_ih if x_needs_gradient else x,
         W_ih=dax.T @ x,
-        W_hh=dah.T @ values["h_prev"],
+        W_hh=dah.T @ h_prev,
         b_ih=None if b_ih is None else dax.sum(0),
         b_hh=None if b_ih is None else dah.sum(0),
-        W_hr=None if W_hr is None else incoming[0].T @ values["h"],
+        W_hr=None if projection is None else projection[0].T @ projection[1],
         per_unit=tuple(rows.sum(0) for rows in d_per_unit),
-        initial=d_state,
+        initial=tuple(d_initial),
     )

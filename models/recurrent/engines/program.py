@@ -44,6 +44,8 @@ class Programs:
     previous: tuple[str, ...]
     incoming: tuple[str, ...]
     parameters: tuple[str, ...]
+    input_terms: tuple[str, ...]
+    recurrent_terms: tuple[str, ...]
     kept: tuple[str, ...]  # what step_backward reads that is not a state, new or previous
     slots: tuple[str, ...]  # the pre-activations: input products only, then shared, then recurrent
     slot_gates: tuple[int, ...]  # each slot's gate, by its place in the weights
@@ -178,7 +180,8 @@ def programs(equations: Equations) -> Programs | str:
         return str(error)
     return Programs(
         forward, backward, tuple(equations.states), equations.previous, equations.incoming,
-        tuple(equations.parameters), kept, tuple(slots), (*separate, *shared, *separate),
+        tuple(equations.parameters), equations.input_terms, equations.recurrent_terms,
+        kept, tuple(slots), (*separate, *shared, *separate),
     )  # fmt: skip
 
 

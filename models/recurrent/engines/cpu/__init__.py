@@ -75,8 +75,9 @@ def backward(
 
 
 def _for_trace(job: Job, operands: Operands) -> list[Any]:
-    x = operands.x
-    return [job.recorder and x.new_empty(len(x), state.shape[1]) for state in operands.initial]
+    if job.recorder is None:
+        return [None] * len(operands.initial)
+    return [state.new_empty(len(operands.x), state.shape[1]) for state in operands.initial]
 
 
 def _sizes(job: Job, operands: Operands) -> Sizes:
