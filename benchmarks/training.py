@@ -6,7 +6,6 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -19,10 +18,16 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from handgrad.conf.schema import Config, GradientsConfig, OptimizerConfig, TrainerConfig
+from handgrad.models.sequence import AsSequence, SequenceModel
+from handgrad.training.progress import Stopwatch
 from handgrad.training.run import Run
 
 BATCH = 128
-MODELS: dict[str, dict[str, Any]] = {"mlp": {"hidden_sizes": [256, 128]}, "lenet": {}}
+MODELS: dict[str, dict[str, Any]] = {
+    "mlp": {"hidden_sizes": [256, 128]},
+    "lenet": {},
+    "lstm": {"hidden_size": 64},
+}
 
 
 def _plain_model(name: str) -> nn.Module:
@@ -30,6 +35,8 @@ def _plain_model(name: str) -> nn.Module:
         hidden = [m for a, b in pairwise(widths[:-1]) for m in (nn.Linear(a, b), nn.ReLU())]
         return [nn.Flatten(), *hidden, nn.Linear(*widths[-2:])]
 
+    if name == "lstm":
+        return SequenceModel(AsSequence(), nn.LSTM(28, 64, batch_first=True), 10)
     if name == "mlp":
         return nn.Sequential(*dense(784, 256, 128, 10))
     first = [nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
@@ -113,10 +120,10 @@ def _usual_seconds(name: str, run: Run) -> float:
             enable_progress_bar=False,
             enable_model_summary=False,
             num_sanity_val_steps=0,
+            callbacks=[stopwatch := Stopwatch()],
         )
-        started = perf_counter()
         trainer.fit(_UsualModule(_plain_model(name)), *loaders)
-        return perf_counter() - started
+        return stopwatch.seconds
 
 
 def time_epoch(name: str, root: str | None, device: torch.device, rounds: int) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from hydra.types import RunMode
 from handgrad.errors import UserError
 
 PATH_KEYS = ("run_dir", "data.root")
-TEXT_KEYS = (*PATH_KEYS, "name")
+TEXT_KEYS = (*PATH_KEYS, "name", "gradients.include")
 SWEEP_FLAGS = ("-m", "--multirun")
 FLAGS = (*SWEEP_FLAGS, "-h", "--help", "--hydra-help", "--resolve", "-i", "--info")
 VALUE_FLAGS = ("-c", "--cfg", "-p", "--package", "-cd", "--config-dir", "-cn", "--config-name")

@@ -122,10 +122,11 @@ class TrainerConfig:
 class GradientsConfig:
     enabled: bool = True
     points: int = 250  # how many times in a run the norms are written
-    histograms: int = 20  # and the histograms
+    probes: int = 20  # and how many steps get histograms, δ, activations and the view through time
+    include: str | None = None  # a regular expression: only such parameters and layers get tags
 
     def __post_init__(self) -> None:
-        _require_positive("gradients", self, "points", "histograms")
+        _require_positive("gradients", self, "points", "probes")
 
 
 @dataclass

@@ -1,36 +1,107 @@
-"""Writes a step's gradients and weights to TensorBoard as histograms."""
+"""Writes to TensorBoard."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
 
+from handgrad.gradients.history import History, Probe
 from handgrad.gradients.statistics import as_array, histogram
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 Snapshot = Mapping[str, tuple[Tensor, Tensor]]
 """Each parameter's weights and gradient, by name."""
 
+# The Custom Scalars tab: each chart draws the tags that match.
+STORY = {
+    "1. Is it learning?": {
+        "loss": "^(train|val)[/_]loss",
+        "gradient norm, before and after clipping": "^grad_norm/total",
+        "log10 of δ at the first layer over δ at the last": "^through_depth/log10_ratio",
+        "memory horizon in steps": "^through_time/.*/horizon",
+    },
+    "2. Are the units alive?": {
+        "share of dead ReLUs": "^dead_share/",
+        "share of saturated values": "^saturated_share/|^gates/.*/saturated/",
+    },
+    "3. How large are the steps?": {
+        "update over weight": "^update_ratio/.*weight",
+        "share of steps clipped": "^clipping/share",
+        "spectral radius": "^gates/.*/spectral_radius/",
+    },
+}
 
-def write_snapshot(writer: SummaryWriter, snapshot: Snapshot, step: int) -> None:
-    for name, (weight, gradient) in snapshot.items():
-        values = as_array(gradient)
-        nonzero = values[values != 0]
-        _write_histogram(writer, f"weight/{name}", as_array(weight), step)
-        _write_histogram(writer, f"grad/{name}", values, step)
-        _write_histogram(writer, f"grad_log10/{name}", np.log10(np.abs(nonzero)), step)
-        # What those histograms cannot show is counted instead.
-        zero_share = 1 - nonzero.size / max(gradient.numel(), 1)
-        writer.add_scalar(f"grad_zero_share/{name}", zero_share, step)
-        if non_finite := np.count_nonzero(~np.isfinite(values)):
-            writer.add_scalar(f"grad_non_finite/{name}", non_finite, step)
+
+def probe_scalars(probe: Probe) -> dict[str, float]:
+    scalars: dict[str, float | None] = {}
+    for layer in probe.layers:
+        if layer.gain is None:
+            scalars[f"activation_mean/{layer.name}"] = layer.mean
+            scalars[f"activation_std/{layer.name}"] = layer.std
+        scalars[f"delta_norm/{layer.name}"] = layer.delta
+        scalars[f"dead_share/{layer.name}"] = layer.dead
+        scalars[f"saturated_share/{layer.name}"] = layer.saturated
+    for record in probe.through_time:
+        scalars[f"through_time/{record.name}/horizon"] = record.horizon
+        scalars[f"dead_share/{record.name}"] = record.dead
+        for gate, share in record.saturated.items():
+            scalars[f"gates/{record.name}/saturated/{gate}"] = share
+    return {tag: value for tag, value in scalars.items() if value is not None}
 
 
-def _write_histogram(writer: SummaryWriter, tag: str, values: np.ndarray, step: int) -> None:
-    """`add_histogram` has fixed buckets that end at 1e-12 and 1e20, and raises on NaN."""
-    if found := histogram(values):
-        edges, counts = found.edges.tolist(), found.counts.tolist()
-        sums = found.total, found.total_of_squares
-        writer.add_histogram_raw(
-            tag, edges[0], edges[-1], sum(counts), *sums, edges[1:], counts, step
-        )
+class Board:
+    def __init__(self, writer: "SummaryWriter") -> None:
+        self.writer = writer
+
+    def layout(self) -> None:
+        charts = {
+            group: {title: ["Multiline", [tags]] for title, tags in titles.items()}
+            for group, titles in STORY.items()
+        }
+        self.writer.add_custom_scalars(charts)
+
+    def scalars(self, values: Mapping[str, float], step: int) -> None:
+        """One event for all of them costs a fraction of one for each."""
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        entries = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
+        self.writer._get_file_writer().add_summary(Summary(value=entries), step)
+
+    def snapshot(self, snapshot: Snapshot, step: int) -> None:
+        counts = {}
+        for name, (weight, gradient) in snapshot.items():
+            values = as_array(gradient)
+            nonzero = values if values.all() else values[values != 0]
+            self.histogram(f"weight/{name}", as_array(weight), step)
+            self.histogram(f"grad/{name}", values, step)
+            self.histogram(f"grad_log10/{name}", np.log10(np.abs(nonzero)), step)
+            # What those histograms cannot show is counted instead.
+            counts[f"grad_zero_share/{name}"] = 1 - nonzero.size / max(
+                gradient.numel(), values.size, 1
+            )
+            if non_finite := np.count_nonzero(~np.isfinite(values)):
+                counts[f"grad_non_finite/{name}"] = non_finite
+        self.scalars(counts, step)
+
+    def histogram(self, tag: str, values: np.ndarray, step: int) -> None:
+        """`add_histogram` has fixed buckets that end at 1e-12 and 1e20, and raises on NaN."""
+        if found := histogram(values):
+            edges, counts = found.edges.tolist(), found.counts.tolist()
+            sums = found.total, found.total_of_squares
+            self.writer.add_histogram_raw(
+                tag, edges[0], edges[-1], sum(counts), *sums, edges[1:], counts, step
+            )
+
+    def pictures(self, history: History, step: int) -> None:
+        from handgrad.gradients import plots  # matplotlib is slow to import
+
+        for tag, figure in plots.pictures(history):
+            self.writer.add_image(tag, plots.pixels(figure), step, dataformats="HWC")
+
+    def findings(self, lines: Iterable[str], step: int) -> None:
+        """Indented lines are code to Markdown, so names in them stay text."""
+        text = "\n".join(f"    {part}" for line in lines for part in line.splitlines())
+        self.writer.add_text("diagnosis", text or "No findings.", step)

@@ -1,15 +1,14 @@
 """handgrad compare: hand-written layers against torch.nn and finite differences."""
 
-import json
 import sys
 from dataclasses import asdict, fields
-from math import isfinite
 from typing import TYPE_CHECKING, Any
 
 from handgrad.checks.options import Options
 from handgrad.errors import UserError
 from handgrad.scripts.main import main
 from handgrad.scripts.output import Parser, print_table
+from handgrad.storage.files import as_json
 
 if TYPE_CHECKING:
     from handgrad.checks.comparison import Comparison
@@ -43,7 +42,7 @@ def parser() -> Parser:
 
 def run(words: list[str]) -> None:
     given = vars(parser().parse_intermixed_args(words))
-    names, engines, as_json = given.pop("layers"), given.pop("engine"), given.pop("json")
+    names, engines, wants_json = given.pop("layers"), given.pop("engine"), given.pop("json")
     options = Options(**given)
     from handgrad.checks import comparison
 
@@ -52,8 +51,8 @@ def run(words: list[str]) -> None:
         for name in names or comparison.NAMES
         for engine in comparison.engines_of(name, engines, options)
     ]
-    if as_json:
-        print(json.dumps([_as_json(result) for result in results], indent=2))
+    if wants_json:
+        print(as_json([_plain(result) for result in results]))
     else:
         print(
             f"Largest errors in {options.dtype} on {options.device}, and forward + backward time\n"
@@ -91,14 +90,9 @@ def _rows(result: "Comparison", kinds: tuple[str, ...]) -> list[list[str]]:
     return rows
 
 
-def _as_json(result: "Comparison") -> Any:
-    def plain(value: Any) -> Any:  # JSON has no infinity
-        if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items()}
-        return None if isinstance(value, float) and not isfinite(value) else value
-
+def _plain(result: "Comparison") -> Any:
     difference = result.first_difference and result.first_difference._asdict()
-    return plain(asdict(result) | {"first_difference": difference, "ok": result.ok})
+    return asdict(result) | {"first_difference": difference, "ok": result.ok}
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ COMMANDS = {
     "list": "the experiments, models, data sets and other choices",
     "describe": "each layer's output shape, parameters and receptive field",
     "compare": "check hand-written layers against torch.nn and finite differences",
+    "report": "diagnose runs, and write their pictures to one HTML page",
     "bench": "time the layers and training beside plain PyTorch",
 }
 

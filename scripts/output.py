@@ -14,6 +14,13 @@ class Parser(ArgumentParser):
         raise UserError(f"{message} (see `{self.prog} --help`)")
 
 
+def print_findings(findings: Sequence[object], tracked: bool) -> None:
+    if findings:
+        print("\nDiagnosis", *findings, sep="\n", end="\n\n")
+    else:
+        print("Diagnosis:", "no findings" if tracked else "no gradients were recorded")
+
+
 def print_table(
     header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1
 ) -> None:

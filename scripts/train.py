@@ -13,7 +13,7 @@ from handgrad.conf.overrides import sweep_job
 from handgrad.conf.schema import Config
 from handgrad.errors import UserError
 from handgrad.scripts.main import main
-from handgrad.scripts.output import print_table
+from handgrad.scripts.output import print_findings, print_table
 from handgrad.scripts.process import prepare_for_training
 from handgrad.storage import files, folders, sweeps
 
@@ -26,12 +26,17 @@ def train(config: Config, folder: Path | None = None, swept: Iterable[str] = ())
     folder = folder or folders.claim(config.name, config.run_dir, files.CONFIG)
     what = f"{config.model['name']} ({run.parameters:,} parameters) on {config.data['name']}"
     print(f"Training {what}, device {run.accelerator}, in {folder}", flush=True)
-    metrics = run.fit(folder, swept)
+    try:
+        metrics = run.fit(folder, swept)
+    except UserError:
+        print_findings(run.findings, config.gradients.enabled)
+        raise
     print(f"\nBest checkpoint: epoch {metrics['best/epoch']} of {metrics['train/epochs']}")
     for name, value in metrics.items():
         if name.startswith(("val/", "test/")):
             print(f"  {name:<10} {value:.4f}")
     print(f"Trained in {metrics['train/seconds']:.1f} s with engine {run.engine}")
+    print_findings(run.findings, config.gradients.enabled)
     return folder
 
 

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from math import isfinite
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +14,8 @@ from handgrad.errors import UserError
 CONFIG = "config.yaml"  # every setting, resolved
 METRICS = "metrics.json"  # the results: there once the run has finished
 RECORD = "run.json"  # what ran: engine, device, versions
+HISTORY = "gradients{}.jsonl"  # what the gradient monitor measured, for each optimizer
+DIAGNOSIS = "diagnosis.json"
 CHECKPOINTS = "checkpoints"
 
 
@@ -44,10 +45,14 @@ def write_yaml(path: Path, values: Mapping[str, Any]) -> None:
     write_text(path, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
 
-def write_json(path: Path, values: Mapping[str, Any]) -> None:
+def write_json(path: Path, values: Any) -> None:
+    write_text(path, as_json(values) + "\n")
+
+
+def as_json(values: Any) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    plain = {k: None if isinstance(v, float) and not isfinite(v) else v for k, v in values.items()}
-    write_text(path, json.dumps(plain, indent=2, ensure_ascii=False) + "\n")
+    finite = json.loads(json.dumps(values), parse_constant=lambda name: None)
+    return json.dumps(finite, indent=2, ensure_ascii=False)
 
 
 def read_json(path: Path) -> Any:

@@ -31,7 +31,7 @@ def weighted_sum(outputs):
     weights = [
         torch.arange(y.numel()).add(place).sin().view(y.shape) for place, y in enumerate(outputs)
     ]
-    return sum((w.to(y) * y).sum() for w, y in zip(weights, outputs, strict=True))
+    return sum((w.to(y) * y).sum() for w, y in zip(weights, outputs, strict=True)).real
 
 
 def outputs_and_gradients(module, *arguments):

@@ -30,8 +30,9 @@ def test_python(page):
 @pytest.mark.long
 @pytest.mark.parametrize("command", COMMANDS)
 def test_command(handgrad, command):
-    outcome = handgrad(*shlex.split(command, comments=True)[1:])
-    assert not outcome.failed, outcome.err
+    for part in command.split(" && "):
+        outcome = handgrad(*shlex.split(part, comments=True)[1:])
+        assert not outcome.failed, outcome.err
 
 
 def test_the_documented_cell_passes_compare(handgrad):

@@ -18,7 +18,7 @@ class RunLogger(TensorBoardLogger):
     """Writes event files straight into the run folder, and nothing else."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__(folder, name="", version="", default_hp_metric=False)
+        super().__init__(folder, name="", version="", default_hp_metric=False, flush_secs=5)
 
     def save(self) -> None:
         """config.yaml stands in for Lightning's hparams.yaml."""

@@ -40,5 +40,17 @@ class _Lines(ProgressBar):
         """Only a run's one process prints."""
 
 
+class Stopwatch(Callback):
+    """Times all the epochs, with their validation and checkpoints."""
+
+    seconds = 0.0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._started = time.perf_counter()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.seconds = time.perf_counter() - self._started
+
+
 def progress() -> Callback:
     return _Bar() if sys.stdout.isatty() else _Lines()

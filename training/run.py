@@ -1,6 +1,5 @@
 """One run: train, test the best checkpoint, and leave the results in a folder."""
 
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -14,13 +13,16 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 
 from handgrad.conf.schema import Config
-from handgrad.errors import choose
-from handgrad.gradients import GradientMonitor
+from handgrad.errors import UserError, choose
+from handgrad.gradients import Finding, GradientMonitor
+from handgrad.gradients.diagnosis import with_one_remedy
+from handgrad.gradients.watcher import name_filter
 from handgrad.storage import files
 from handgrad.training.assembly import assemble, choose_accelerator, engines_used
 from handgrad.training.board import RunLogger
 from handgrad.training.checkpoints import SafeCheckpointIO, best_and_last
-from handgrad.training.progress import progress
+from handgrad.training.divergence import Diverged, StopOnDivergence
+from handgrad.training.progress import Stopwatch, progress
 
 
 @contextmanager
@@ -45,6 +47,13 @@ class Run:
         modes = {"val/loss": "min", f"val/{metric}": "max" if metric == "acc" else "min"}
         self.mode = choose("trainer.monitor", config.trainer.monitor, modes)
         self.parameters = sum(parameter.numel() for parameter in self.task.parameters())
+        self.findings: list[Finding] = []
+        gradients = config.gradients
+        name_filter(gradients.include, self.task)
+        self._monitor = GradientMonitor(
+            gradients.points, gradients.probes, gradients.include, verbose=False
+        )
+        self._stopwatch = Stopwatch()
 
     def fit(self, folder: Path, swept: Iterable[str] = ()) -> dict[str, float]:
         """Returns the metrics, which for validation and test are the best checkpoint's."""
@@ -58,17 +67,16 @@ class Run:
         logger.log_settings(settings | {"parameters": self.parameters}, shown.values(), swept)
         trainer = self._trainer(folder, logger, settings)
 
-        started = time.perf_counter()
-        with _signals_passed_on(trainer):
-            trainer.fit(self.task, self.data)
-        seconds = time.perf_counter() - started
+        self._train(trainer, folder)
         training = {
             k: float(v)
             for k, v in trainer.callback_metrics.items()
             if k in {f"train/{n}" for n in names}
         }
-        training |= {"train/seconds": seconds, "train/epochs": trainer.current_epoch}
-        files.write_json(folder / files.RECORD, self.record())
+        training |= {
+            "train/seconds": self._stopwatch.seconds,
+            "train/epochs": trainer.current_epoch,
+        }
 
         best = torch.load(folder / files.CHECKPOINTS / "best.ckpt", "cpu", weights_only=True)
         self.task.load_state_dict(best["state_dict"])
@@ -82,6 +90,27 @@ class Run:
         logger.finalize("success")
         files.write_json(folder / files.METRICS, metrics)
         return metrics
+
+    def _train(self, trainer: Trainer, folder: Path) -> None:
+        """Writes the diagnosis, also if the run diverges."""
+        diverged = None
+        try:
+            with _signals_passed_on(trainer):
+                trainer.fit(self.task, self.data)
+        except Diverged as error:
+            diverged = error
+        self.findings = self._monitor.findings
+        if diverged:  # the monitor's own is better only if a gradient failed before the loss did
+            stop = diverged.finding
+            kept = [f for f in self.findings if f.kind != stop.kind or f.step < stop.step]
+            named = any(f.kind == stop.kind for f in kept)
+            self.findings = with_one_remedy(kept if named else [*kept, stop])
+        files.write_json(folder / files.RECORD, self.record())
+        files.write_json(folder / files.DIAGNOSIS, list(map(asdict, self.findings)))
+        if diverged:
+            last = folder / files.CHECKPOINTS / "last.ckpt"
+            good = f"the last good checkpoint is {last}" if last.exists() else "no epoch finished"
+            raise UserError(f"{diverged}; {good}. Try {' '.join(self.findings[0].overrides)}")
 
     def record(self) -> dict[str, Any]:
         device = torch.cuda.get_device_name() if self.accelerator == "cuda" else "cpu"
@@ -98,15 +127,16 @@ class Run:
         return engines_used(self.task.model)
 
     def _trainer(self, folder: Path, logger: RunLogger, settings: dict[str, Any]) -> Trainer:
-        config, gradients = self.config.trainer, self.config.gradients
-        callbacks: list[Callback] = [progress()]
+        config = self.config.trainer
+        callbacks: list[Callback] = [progress(), self._stopwatch]
         callbacks += best_and_last(folder / files.CHECKPOINTS, config.monitor, self.mode)
         if config.patience:
             callbacks.append(
                 EarlyStopping(config.monitor, patience=config.patience, mode=self.mode)
             )
-        if gradients.enabled:
-            callbacks.append(GradientMonitor(gradients.points, gradients.histograms))
+        if self.config.gradients.enabled:
+            callbacks.append(self._monitor)
+        callbacks.append(StopOnDivergence(self.config.optimizer.lr))
         steps = ceil(len(self.data.train_dataloader()) / config.accumulate_grad_batches)
         return Trainer(
             accelerator=self.accelerator,

@@ -1,2 +1,2 @@
-# Norms of every step, and 20 histograms a run
+# Norms of every step, a close look at up to 20 steps, and a diagnosis
 enabled: true

@@ -1,3 +1,3 @@
-# As many points and histograms as TensorBoard shows
+# Four times the points, and a close look at up to 200 steps
 points: 990
-histograms: 490
+probes: 200

@@ -130,6 +130,18 @@ def test_planted_faults_are_caught_and_placed(handgrad, name, engine, tensor, st
     )
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "max_pool --dtype bfloat16",
+        "max_pool --batch 64 --image-size 28",
+        "rnn --nonlinearity relu --hidden-size 128 --steps 100 --batch 32 --engine compiled",
+    ],
+)
+def test_kinks_raise_no_false_alarm(handgrad, words):
+    assert not handgrad("compare", *words.split()).failed
+
+
 def test_finite_differences_alone_catch_a_wrong_gradient(handgrad):
     names = (f"{__name__}.StudentRNN", f"{__name__}.Truncated")
     right, wrong = results(handgrad, *names, "--against", "none")

@@ -57,7 +57,10 @@ def test_an_existing_optimizer_carries_on():
 
 def test_a_bare_layer_stays_as_it_is():
     theirs = nn.LSTM(3, 4)
+    theirs.note, handle = "mine", theirs.register_forward_hook(print)
     ours = convert(theirs)
+    handle.remove()
+    assert (ours.note, ours._forward_hooks) == ("mine", {})
     assert (type(ours), type(theirs)) == (LSTM, nn.LSTM)
     assert ours.weight_hh_l0 is theirs.weight_hh_l0
 

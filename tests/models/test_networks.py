@@ -108,6 +108,11 @@ def test_receptive_field_of_three_small_kernels():
     assert list(receptive_field(model).values()) == [(3, 3), (5, 5), (7, 7)]
 
 
+def test_receptive_field_refuses_what_it_cannot_follow():
+    with pytest.raises(UserError, match="through 1, a AdaptiveAvgPool2d"):
+        receptive_field(nn.Sequential(nn.Conv2d(1, 1, 3), nn.AdaptiveAvgPool2d(4), nn.MaxPool2d(2)))
+
+
 def test_receptive_field_is_the_support_of_a_linear_models_gradient():
     model = nn.Sequential(
         nn.Conv2d(1, 2, (3, 2), stride=(2, 1)),

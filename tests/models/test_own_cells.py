@@ -9,8 +9,8 @@ from torch.nn.functional import layer_norm
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from handgrad.errors import UserError
-from handgrad.models import LSTM, Equations, PeepholeLSTM, RecurrentLayer, trace
-from support import ENGINES, HAND_DERIVED, assert_same, leaf
+from handgrad.models import LSTM, RNN, Equations, PeepholeLSTM, RecurrentLayer, trace
+from support import ENGINES, HAND_DERIVED, assert_same, leaf, twins
 
 SHARPNESS = 1.0
 
@@ -68,6 +68,35 @@ def test_stale_derivative_is_caught_at_each_edit(engine, monkeypatch):
     with pytest.warns(UserWarning, match="Using engine='autograd'"):
         assert_same(auto, right, x)
     assert auto.engine_used == "autograd"
+
+
+SLOPE = torch.nn.Parameter(torch.tensor(0.5))
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (lambda a_h: a_h * SLOPE, "learned tensor"),
+        (lambda a_h: a_h * (torch.rand_like(a_h) < 0.5), "random"),
+        (lambda a_h: a_h - a_h.mean(0), "mixes"),
+    ],
+)
+def test_steps_that_only_autograd_gets_right(step, reason):
+    equations, x = Equations(step, lambda dh: dh, gates=("h",), returns=("h",)), leaf(4, 2, 3)
+    auto = layer_with(equations, "auto")
+    with trace(auto) as steps:
+        output, _ = auto(x)
+    assert auto.engine_used == "autograd"
+    assert torch.equal(steps["l0"].values["h"], output)
+    with pytest.raises(UserError, match=reason):
+        layer_with(equations, "manual")(x)
+
+
+def test_complex_weights_use_autograd():
+    assert_same(
+        *twins(RNN, 3, 4, engine="auto", dtype=torch.complex128),
+        leaf(4, 2, 3, dtype=torch.complex128),
+    )
 
 
 def test_guard_sees_a_clamp_that_only_large_values_reach():

@@ -1,9 +1,12 @@
 """`trace` against a plain loop in which autograd keeps every step's gradient."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils.checkpoint import checkpoint
 
 from handgrad.errors import UserError
 from handgrad.models import GRU, LSTM, RNN, LSTMCell, trace
@@ -94,6 +97,17 @@ def test_each_call_of_a_cell_is_a_step(engine):
         for part in (steps["cell"].values, steps["cell"].grads)
     ]
     torch.testing.assert_close(found, list(plain_lstm(cell, "", x)))
+
+
+@every_engine
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_under_activation_checkpointing(engine, use_reentrant):
+    lstm, x, seen = LSTM(3, 4, engine=engine, dtype=torch.float64), leaf(5, 2, 3), []
+    for wrap in (lambda f, x: f(x), partial(checkpoint, use_reentrant=use_reentrant)):
+        with trace(lstm) as steps:
+            wrap(lambda x: lstm(x)[0], x)[-1].sum().backward()
+        seen.append([steps["l0"].values, steps["l0"].grads])
+    torch.testing.assert_close(*seen)
 
 
 def test_torch_layers_point_to_convert():

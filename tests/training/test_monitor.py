@@ -36,7 +36,7 @@ def fit(sizes, module=None, monitor=None, max_epochs=1, **options):
         accelerator="cpu",
         max_epochs=max_epochs,
         logger=TensorBoardLogger(".", name="", version="run"),
-        callbacks=[monitor or GradientMonitor()],
+        callbacks=[monitor or GradientMonitor(probes=100)],
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -46,6 +46,47 @@ def fit(sizes, module=None, monitor=None, max_epochs=1, **options):
         module or Planted(),
         torch.utils.data.DataLoader([torch.ones(4) * size for size in sizes], None),
     )
+
+
+def test_norms_before_and_after_clipping():
+    fit([10, 0.25, 1e30], gradient_clip_val=1)
+    assert scalars("run", "grad_norm/total_clipped")[0] == pytest.approx(1)
+    assert scalars("run", "grad_norm/total_clipped")[1] == 0.5
+    assert scalars("run", "clipping/share") == {0: 1, 1: 0, 2: 1}
+
+
+class TwoOptimizers(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.a, self.b = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def training_step(self, x):
+        for size, optimizer in enumerate(self.optimizers(), start=1):
+            self.zero_grad()
+            self.manual_backward(size * (self.a(x) + self.b(x)).sum())
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(layer.parameters(), 0.1) for layer in (self.a, self.b)]
+
+
+def test_each_optimizer_is_watched_apart():
+    fit([1] * 4, TwoOptimizers(), max_epochs=2)
+    assert scalars("run", "grad_norm/total") == pytest.approx(dict.fromkeys(range(8), sqrt(20)))
+    assert scalars("run", "grad_norm/total_optimizer1")[7] == pytest.approx(2 * sqrt(20))
+    assert set(scalars("run", "delta_norm/a").values()) == {2}
+    assert set(scalars("run", "delta_norm/b").values()) == {4}
+    assert len(events("run").Histograms("grad/b.weight")) == len(
+        events("run").Histograms("grad/a.weight")
+    )
+
+
+def test_findings(capsys):
+    fit([1, 1, nan, 1], monitor=(monitor := GradientMonitor()))
+    (finding,) = monitor.findings
+    assert (finding.kind, finding.where, finding.step) == ("non_finite", "w", 2)
+    assert finding.remedy in capsys.readouterr().out
 
 
 def test_norms_over_the_whole_range_of_float32():

@@ -1,0 +1,111 @@
+"""Hooks that look at one forward and backward pass, and change nothing."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import _current_graph_task_id as current_backward_pass
+from torch.nn.utils.rnn import PackedSequence
+
+from handgrad.gradients.history import Layer
+from handgrad.gradients.layers import ACTIVATIONS, WEIGHTED, describe
+from handgrad.gradients.statistics import norms
+from handgrad.models import RecurrentLayer
+from handgrad.models.hand_derived import under_transform
+
+MOST_CALLS = 64  # of one module in one pass
+
+
+@dataclass
+class RecurrentCall:
+    name: str
+    layer: Any
+    input: Tensor | PackedSequence
+    hx: Any
+    gradients: dict[int, Tensor] = field(
+        default_factory=dict
+    )  # of the output, then the final states
+
+
+class Capture:
+    """Keeps the latest training pass through the layers whose weights are among `parameters`."""
+
+    def __init__(self, model: nn.Module, parameters: Collection[Tensor]) -> None:
+        self.layers: list[Layer] = []
+        self.recurrent: list[RecurrentCall] = []
+        self._calls: Counter[str] = Counter()
+        self._in_backward, self._after_ours = False, False
+        self._handles = []
+        for name, module in model.named_modules():
+            if isinstance(module, (*WEIGHTED, *ACTIVATIONS, RecurrentLayer, nn.RNNBase)):
+                ours = any(parameter in parameters for parameter in module.parameters())
+                hook = partial(self._forward, name or type(module).__name__.lower(), ours)
+                self._handles.append(module.register_forward_hook(hook, with_kwargs=True))
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def __deepcopy__(self, memo: Any) -> "Capture":
+        """A copy of the model, made while the hooks are on, reports to nobody."""
+        return Capture(nn.Module(), ())
+
+    def __reduce__(self) -> Any:
+        return Capture, (nn.Module(), ())
+
+    @torch.compiler.disable
+    def _forward(
+        self, name: str, ours: bool, module: nn.Module, args: Any, kwargs: Any, output: Any
+    ) -> None:
+        if (
+            not (self._handles and torch.is_grad_enabled())
+            or current_backward_pass() != -1
+            or under_transform()
+        ):
+            return  # validation, or the repeat that activation checkpointing makes
+        if self._in_backward:  # a new pass: another micro-batch, or another optimizer's turn
+            self.layers, self.recurrent, self._in_backward = [], [], False
+            self._calls.clear()
+        if not isinstance(module, ACTIVATIONS):  # those belong to whoever owns the layer before
+            self._after_ours = ours
+        self._calls[name] += 1
+        if not self._after_ours or self._calls[name] > MOST_CALLS:
+            return
+        name = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
+        if isinstance(module, RecurrentLayer | nn.RNNBase):
+            given = dict(zip(("input", "hx"), args, strict=False)) | kwargs
+            self._recurrent(
+                RecurrentCall(name, module, given.get("input"), given.get("hx")), output
+            )  # type: ignore[arg-type]
+        elif torch.is_tensor(output) and output.is_floating_point() and output.numel():
+            self.layers.append(layer := describe(name, module, output.detach()))
+            if isinstance(module, WEIGHTED):
+                self._on_gradient(
+                    output, lambda delta: setattr(layer, "delta", norms([delta]).item())
+                )
+
+    def _recurrent(self, call: RecurrentCall, result: Any) -> None:
+        if type(call.layer).forward not in _KNOWN_INTERFACES:
+            return
+        output, final = result
+        tensors = [output.data if isinstance(output, PackedSequence) else output]
+        tensors += final if isinstance(final, tuple) else [final]
+        for place, tensor in enumerate(tensors):
+            self._on_gradient(tensor, partial(call.gradients.__setitem__, place))
+        self.recurrent.append(call)
+
+    def _on_gradient(self, tensor: Tensor, receive: Callable[[Tensor], None]) -> None:
+        def hook(gradient: Tensor | None) -> None:
+            self._in_backward = True
+            if gradient is not None:
+                receive(gradient.detach())
+
+        if tensor.requires_grad:
+            tensor.register_hook(hook)
+
+
+_KNOWN_INTERFACES = [kind.forward for kind in (RecurrentLayer, nn.RNN, nn.GRU, nn.LSTM)]

@@ -1,0 +1,70 @@
+"""What a layer's weights and output say about its health."""
+
+from math import sqrt
+
+import torch
+from torch import Tensor, nn
+
+from handgrad.gradients.history import Layer
+from handgrad.gradients.statistics import norms
+from handgrad.models import layers
+
+WEIGHTED = (layers.Linear, layers.Conv2d, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+RELUS, SIGMOIDS, TANHS = (
+    (layers.ReLU, nn.ReLU),
+    (layers.Sigmoid, nn.Sigmoid),
+    (layers.Tanh, nn.Tanh),
+)
+ACTIVATIONS = (
+    *RELUS,
+    *SIGMOIDS,
+    *TANHS,
+    layers.LeakyReLU,
+    layers.ELU,
+    nn.LeakyReLU,
+    nn.ELU,
+    nn.GELU,
+    nn.SiLU,
+)
+
+FLAT = 0.04  # a value is saturated where f′ is below this share of its largest
+LEAST_EXAMPLES = 16  # with fewer, a live ReLU is too often off for all of them
+MOST_COMPARED = 128  # units
+
+
+def describe(name: str, module: nn.Module, output: Tensor) -> Layer:
+    output = output.to(torch.promote_types(output.dtype, torch.float32))
+    mean = output.mean()
+    std = norms([output - mean]).item() / sqrt(output.numel())
+    layer = Layer(name, type(module).__name__, mean.item(), std)
+    if isinstance(module, WEIGHTED):
+        W = module.weight.detach().flatten(1)
+        layer.gain, layer.identical = norms([W]).item() / sqrt(len(W)), identical_share(W)
+    elif isinstance(module, RELUS):
+        layer.dead = dead_share(output.movedim(1, -1) if output.dim() > 3 else output)
+    elif isinstance(module, SIGMOIDS + TANHS):
+        layer.saturated = saturated_share(output, is_sigmoid=isinstance(module, SIGMOIDS))
+    return layer
+
+
+def saturated_share(a: Tensor, is_sigmoid: bool) -> float:
+    centred = 2 * a - 1 if is_sigmoid else a  # for both, f′ is then proportional to 1 − centred²
+    return (1 - centred**2 < FLAT).float().mean().item()
+
+
+def dead_share(a: Tensor) -> float | None:
+    """`a` has its units last."""
+    if a.numel() < LEAST_EXAMPLES * a.shape[-1]:
+        return None
+    return (a.amax(tuple(range(a.dim() - 1))) == 0).float().mean().item()
+
+
+def identical_share(W: Tensor) -> float | None:
+    """The share of units whose weights are within 1% of an earlier unit's."""
+    W = W[:: -(-len(W) // MOST_COMPARED)].to("cpu", torch.float64)
+    if len(W) < 2 or W.shape[1] < 4:  # so few numbers come close by chance
+        return None
+    products = W @ W.T
+    squares = products.diagonal()
+    distances = squares[:, None] + squares - 2 * products
+    return (distances <= 1e-4 * squares).tril(-1).any(1).double().mean().item()

@@ -1,0 +1,144 @@
+"""The pictures, for TensorBoard and for the report."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+from handgrad.gradients.history import History, ThroughTime
+from handgrad.gradients.through_time import KEPT
+
+MOST_LABELS, MOST_IN_LEGEND, MOST_RECURRENT = 16, 12, 8
+STYLES = ("-", "--", ":", "-.")
+Curve = tuple[Sequence[float], Sequence[float]]
+
+
+def pictures(history: History) -> Iterator[tuple[str, Figure]]:
+    """One run's pictures, by TensorBoard tag."""
+    if any(probe.gradients for probe in history.probes):
+        yield "through_depth/gradient_by_layer", by_layer(history)
+    for name, records in list(recurrent_records(history).items())[:MOST_RECURRENT]:
+        first, last = min(records), max(records)
+        labelled = {f"step {first}": records[first], f"step {last}": records[last]}
+        yield f"through_time/{name}/curve", through_time(labelled, name)
+        yield f"through_time/{name}/over_training", over_training(records, name)
+
+
+def recurrent_records(history: History) -> dict[str, dict[int, ThroughTime]]:
+    """By layer, and then by training step."""
+    found: dict[str, dict[int, ThroughTime]] = {}
+    for probe in history.probes:
+        for record in probe.through_time:
+            found.setdefault(record.name, {})[probe.step] = record
+    return found
+
+
+def by_layer(history: History) -> Figure:
+    names = list(dict.fromkeys(name for probe in history.probes for name in probe.gradients))
+    sizes = [[probe.gradients.get(name, np.nan) for probe in history.probes] for name in names]
+    figure, (axes,) = _figure("Gradient size by layer over training")
+    steps = [probe.step for probe in history.probes]
+    _heat_map(axes, steps, range(len(names)), _log10(sizes), "log₁₀ of the root mean square")
+    shown = range(0, len(names), -(-len(names) // MOST_LABELS))
+    labels = [names[i].removeprefix("model.").removesuffix(".weight")[-34:] for i in shown]
+    axes.set_yticks(shown, labels, fontsize=8, parse_math=False)
+    axes.set_xlabel("training step")
+    return figure
+
+
+def through_time(records: Mapping[str, ThroughTime | None], title: str) -> Figure:
+    """Each record's norms against the distance from the loss, with a colour for each label."""
+    figure, (axes,) = _figure(f"Gradient through time: {title}")
+    for place, (label, record) in enumerate(records.items()):
+        if record is None:  # it keeps its colour all the same
+            continue
+        for (state, norms), style in zip(record.norms.items(), STYLES, strict=False):
+            text = f"{label}: ‖dL/d{state}‖" + (
+                f", horizon {record.horizon}" if style == "-" else ""
+            )
+            axes.plot(record.back, _log10(norms), style, color=f"C{place}", gid=text)
+    axes.set_xlabel(f"steps before the loss (horizon: where {KEPT:.0%} is left)")
+    _finish_curves(axes, log=True)
+    return figure
+
+
+def over_training(records: Mapping[int, ThroughTime], title: str) -> Figure:
+    longest = max(records.values(), key=lambda record: record.back[-1])
+    figure, panels = _figure(f"Gradient through time over training: {title}", len(longest.norms))
+    for axes, state in zip(panels, longest.norms, strict=True):
+        rows = []
+        for record in records.values():
+            norms = np.interp(longest.back, record.back, record.norms[state], right=np.nan)
+            with np.errstate(all="ignore"):
+                rows.append(np.log10(norms / norms[0]).clip(-99))
+        label = "log₁₀ of the share left" if axes is panels[-1] else None
+        _heat_map(axes, longest.back, list(records), np.array(rows), label, limits=(-8, 2))
+        axes.set_xlabel(f"‖dL/d{state}‖, steps before the loss")
+    panels[0].set_ylabel("training step")
+    return figure
+
+
+def curves(title: str, groups: Mapping[str, Mapping[str, Curve]], log: bool) -> Figure:
+    """Each group has a colour and an entry in the legend. If there is one group, each curve has."""
+    figure, (axes,) = _figure(title)
+    for place, (group, lines) in enumerate(groups.items()):
+        for number, (name, (steps, values)) in enumerate(lines.items()):
+            alone = len(groups) == 1
+            label = name.replace("model.", "") if alone else "" if number else group
+            shown = _log10(values) if log else np.ma.masked_invalid(values)
+            style = ("-" if alone else STYLES[number % len(STYLES)]) + (
+                "." if len(steps) < 30 else ""
+            )
+            axes.plot(steps, shown, style, color=f"C{number if alone else place}", gid=label)
+    axes.set_xlabel("training step")
+    _finish_curves(axes, log)
+    return figure
+
+
+def pixels(figure: Figure) -> np.ndarray:
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[:, :, :3]
+
+
+def _figure(title: str, panels: int = 1) -> tuple[Figure, list[Axes]]:
+    figure = Figure((6.4, 3.8), dpi=100, layout="constrained")
+    figure.suptitle(title, fontsize=11, parse_math=False)
+    return figure, list(figure.subplots(1, panels, sharey=True, squeeze=False)[0])
+
+
+def _log10(values: Sequence[float] | Sequence[Sequence[float]]) -> np.ndarray:
+    """Zeros and values that are not finite become gaps."""
+    with np.errstate(all="ignore"):
+        return np.ma.masked_invalid(np.log10(np.array(values, float)))
+
+
+def _finish_curves(axes: Axes, log: bool) -> None:
+    """The logarithm is taken by hand, since matplotlib's own log axis fails on extreme ranges."""
+    if log:
+        low, high = axes.get_ylim()
+        axes.set_ylim(np.floor(low), max(np.ceil(high), np.floor(low) + 1))
+        axes.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+        axes.yaxis.set_major_formatter(lambda power, _: f"1e{power:.0f}" if power else "1")
+    axes.grid(alpha=0.3)
+    lines = [line for line in axes.get_lines() if line.get_gid()][:MOST_IN_LEGEND]
+    legend = axes.legend(lines, [str(line.get_gid()) for line in lines], fontsize=8)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+
+
+def _heat_map(
+    axes: Axes, x: Sequence[int], y: Sequence[int], values: np.ndarray, label: str | None,
+    limits: tuple[float | None, float | None] = (None, None),
+) -> None:  # fmt: skip
+    def edges(centres: Sequence[int]) -> np.ndarray:
+        padded = np.array([centres[0] - 1, *centres, centres[-1] + 1], float)
+        return (padded[1:] + padded[:-1]) / 2
+
+    axes.set_facecolor("0.85")  # shows where there is no value, or exactly zero
+    values = np.ma.masked_invalid(values)
+    mesh = axes.pcolormesh(edges(x), edges(y), values, cmap="magma", vmin=limits[0], vmax=limits[1])
+    if label:
+        axes.figure.colorbar(mesh, label=label)

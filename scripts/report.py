@@ -1,0 +1,37 @@
+"""handgrad report: the diagnosis of one or more runs, and one HTML page with their pictures."""
+
+import sys
+from pathlib import Path
+
+from handgrad.errors import UserError
+from handgrad.scripts.main import main
+from handgrad.scripts.output import Parser, print_findings
+from handgrad.storage.files import write_text
+
+
+def run(words: list[str]) -> None:
+    parser = Parser("handgrad report", description=__doc__)
+    parser.add_argument(
+        "runs", nargs="+", metavar="RUN", type=Path, help="a run folder, or a folder of them"
+    )
+    parser.add_argument(
+        "--output", type=Path, help="default: report.html, in RUN if there is one RUN"
+    )
+    options = parser.parse_intermixed_args(words)
+    from handgrad.gradients import report
+    from handgrad.gradients.runs import read_runs
+
+    folders = [folder.expanduser() for folder in options.runs]
+    runs = read_runs(folders)
+    output = options.output or (folders[0] if len(folders) == 1 else Path()) / "report.html"
+    if output.exists() and not (output.is_file() and report.MARK.encode() in output.read_bytes()):
+        raise UserError(f"{output} exists and is not a report: choose another --output")
+    for stored in runs:
+        print(f"{stored.label}{'' if stored.ended else ' (not finished)'}")
+        print_findings(stored.findings, tracked=bool(stored.histories))
+    write_text(output, report.render(runs))
+    print(f"Report: {output}")
+
+
+if __name__ == "__main__":
+    main(["report", *sys.argv[1:]])

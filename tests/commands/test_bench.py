@@ -1,0 +1,39 @@
+"""That the benchmarks run and add up. How fast anything is, no test asks."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from support import idx_files
+
+
+def test_cells(handgrad):
+    words = [
+        "bench",
+        "--cell",
+        "gru",
+        "--cell",
+        "peephole_lstm",
+        "--shape",
+        "5,2,3,8",
+        "--seconds",
+        "0",
+    ]
+    results = json.loads(handgrad(*words, "--json").out)["cells"]
+    every, _, inference = results["timings"][:3]
+    assert every["engine"] == "compiled"
+    assert every["gflops"] * every["seconds"] * 1e9 == pytest.approx(3 * 2 * 5 * 2 * 3 * 8 * 11)
+    assert every["torch_peak_bytes"] > inference["torch_peak_bytes"] > 5 * 2 * 8 * 4
+    assert results["summary"][0]["every step"] == pytest.approx(
+        every["torch_seconds"] / every["seconds"]
+    )
+    assert "vs torch.nn" in handgrad(*words).out
+
+
+@pytest.mark.long
+def test_training(handgrad):
+    for name, content in idx_files().items():
+        Path(name).write_bytes(content)
+    outcome = handgrad("bench", "training", "--rounds", "1", "--data-root", ".", "--json")
+    assert [row["model"] for row in json.loads(outcome.out)["training"]] == ["mlp", "lenet", "lstm"]

@@ -1,0 +1,78 @@
+"""Stops a run at the first loss that is not finite, before anything is saved from it."""
+
+from functools import partial
+from math import isfinite
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from handgrad.errors import UserError
+from handgrad.gradients.diagnosis import finding, non_finite_remedy
+
+
+class Diverged(UserError):
+    def __init__(self, loss: str, where: str, step: int, lr: float) -> None:
+        evidence = f"the {loss} is NaN or infinite, and such values first appear here"
+        self.finding = finding("non_finite", where, step, evidence, *non_finite_remedy(step, lr))
+        super().__init__(f"the {loss} is not finite at step {step}, starting in {where}")
+
+
+class StopOnDivergence(Callback):
+    """For a `Task`, whose batches are (x, y)."""
+
+    def __init__(self, lr: float) -> None:
+        self.lr = lr
+        self._unchecked: list[tuple[Tensor, Tensor, Any]] = []
+
+    def on_train_batch_start(
+        self, trainer: Trainer, task: LightningModule, batch: Any, *_: Any
+    ) -> None:
+        self._x = batch[0]
+
+    on_validation_batch_start = on_train_batch_start  # type: ignore[assignment]
+
+    def on_before_backward(self, trainer: Trainer, task: LightningModule, loss: Tensor) -> None:
+        """On a GPU, the check then waits only for the forward pass, while backward runs."""
+        on_host = loss.detach().to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream(loss.device).record_event() if loss.is_cuda else None
+        self._unchecked.append((self._x, on_host, copied))
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, task: LightningModule, optimizer: Optimizer
+    ) -> None:
+        for x, loss, copied in self._unchecked:
+            if copied:
+                copied.synchronize()
+            if not isfinite(loss.item()):
+                self._stop("loss", trainer, task, x)
+        self._unchecked.clear()
+
+    def on_validation_end(self, trainer: Trainer, task: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.callback_metrics["val/loss"].isfinite():
+            self._stop("validation loss", trainer, task, self._x)
+
+    def _stop(self, loss: str, trainer: Trainer, task: LightningModule, x: Tensor) -> None:
+        with trainer.precision_plugin.forward_context():
+            raise Diverged(loss, first_non_finite(task, x), trainer.global_step, self.lr)
+
+
+@torch.no_grad()
+def first_non_finite(model: nn.Module, x: Tensor) -> str:
+    """The first module to give NaN or infinity on `x`."""
+    affected = [] if x.isfinite().all() else ["the input"]
+
+    def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) else output
+        if torch.is_tensor(output) and not output.isfinite().all():
+            affected.append(name)
+
+    hooks = [
+        m.register_forward_hook(partial(note, name)) for name, m in model.named_modules() if name
+    ]
+    model(x)
+    for hook in hooks:
+        hook.remove()
+    return affected[0] if affected else "the loss"
