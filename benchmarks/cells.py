@@ -81,9 +81,7 @@ def time_shape(
         theirs.load_state_dict(ours.state_dict())
     x = torch.randn(shape[:3], **where, requires_grad=True)
     d_output = torch.randn(*shape[:2], shape.hidden, **where)
-    product = (
-        2 * shape.steps * shape.batch * (ours.weight_ih_l0.numel() + ours.weight_hh_l0.numel())
-    )
+    product = 2 * shape.steps * shape.batch * (sum(W.numel() for W in ours.all_weights[0][:2]))
 
     for mode in MODES:
         pair = {
@@ -98,8 +96,17 @@ def time_shape(
         times |= interleaved(loop, settings.device, 0)
         gflops = product * (1 if mode == "inference" else 3) / times["ours"] / 1e9
         yield Timing(
-            name, band, shape, mode, ours.engine_used or "", *times.values(), gflops, *peaks
-        )  # type: ignore[call-arg]
+            name,
+            band,
+            shape,
+            mode,
+            ours.engine_used or "",
+            times["ours"],
+            times["torch"],
+            times["loop"],
+            gflops,
+            *peaks,
+        )
 
 
 def _work(

@@ -33,7 +33,7 @@ MODELS: dict[str, dict[str, Any]] = {
 def _plain_model(name: str) -> nn.Module:
     def dense(*widths: int) -> list[nn.Module]:
         hidden = [m for a, b in pairwise(widths[:-1]) for m in (nn.Linear(a, b), nn.ReLU())]
-        return [nn.Flatten(), *hidden, nn.Linear(*widths[-2:])]
+        return [nn.Flatten(), *hidden, nn.Linear(widths[-2], widths[-1])]
 
     if name == "lstm":
         return SequenceModel(AsSequence(), nn.LSTM(28, 64, batch_first=True), 10)
@@ -122,7 +122,7 @@ def _usual_seconds(name: str, run: Run) -> float:
             num_sanity_val_steps=0,
             callbacks=[stopwatch := Stopwatch()],
         )
-        trainer.fit(_UsualModule(_plain_model(name)), *loaders)
+        trainer.fit(_UsualModule(_plain_model(name)), loaders[0], loaders[1])
         return stopwatch.seconds
 
 

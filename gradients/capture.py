@@ -80,7 +80,7 @@ class Capture:
             given = dict(zip(("input", "hx"), args, strict=False)) | kwargs
             self._recurrent(
                 RecurrentCall(name, module, given.get("input"), given.get("hx")), output
-            )  # type: ignore[arg-type]
+            )
         elif torch.is_tensor(output) and output.is_floating_point() and output.numel():
             self.layers.append(layer := describe(name, module, output.detach()))
             if isinstance(module, WEIGHTED):

@@ -17,6 +17,7 @@ from handgrad.gradients.history import History, Layer, Probe, ThroughTime
 LASTING = 0.3  # the share of a run's probes, in a row, that a symptom must show in
 SHRUNK, SHRUNK_AT_START = 0.01, 0.03  # δ at the first layer over δ at the last
 GROWN, GROWN_AT_START = 100, 10  # the same, or the growth back through time
+GROWN_BY_LAYER = 1.15  # normalised residual layers add to δ, which is slower than multiplying it
 LARGE_OUTPUT = 10  # the deviation of an untrained model's outputs
 LARGE_GAIN = 2.5  # Kaiming initialisation gives 1.4
 JUMP, SPIKE = 3, 300  # the loss, and the gradient norm, over their starting values
@@ -69,11 +70,11 @@ def diagnose(history: History) -> list[Finding]:
 
 
 def with_one_remedy(findings: list[Finding]) -> list[Finding]:
-    first, *later = sorted(findings, key=lambda found: found.step) or [None]
-    if first is None:
+    if not findings:
         return []
+    first, *later = sorted(findings, key=lambda found: found.step)
     remedy = f"first mend the {first.kind} finding ({' '.join(first.overrides)})"
-    return [first, *(replace(f, remedy=remedy, overrides=first.overrides) for f in later if f)]
+    return [first, *(replace(f, remedy=remedy, overrides=first.overrides) for f in later)]
 
 
 class Episode(NamedTuple, Generic[T]):
@@ -134,14 +135,21 @@ def _non_finite(history: History) -> Finding | None:
             step, where = point.first_non_finite
             evidence = "its gradient holds NaN or infinity"
             return finding(
-                "non_finite", where, step, evidence, *non_finite_remedy(step, history.probes[0].lr)
+                "non_finite",
+                where,
+                step,
+                evidence,
+                *non_finite_remedy(
+                    step, history.probes[0].lr, bool(history.probes[0].through_time)
+                ),
             )
     return None
 
 
-def non_finite_remedy(step: int, lr: float) -> tuple[str, ...]:
+def non_finite_remedy(step: int, lr: float, recurrent: bool) -> tuple[str, ...]:
     if step == 0:  # no update has happened, so the rate is not to blame
-        return "check the inputs for NaN, and start from smaller weights", "model.init=kaiming"
+        override = "model.orthogonal=1" if recurrent else "model.init=kaiming"
+        return "check the inputs for NaN, and start from smaller weights", override
     return smaller_steps(lr)
 
 
@@ -213,9 +221,9 @@ def _exploding_in_depth(history: History) -> Finding | None:
     probe = history.probes[0]
     ratio, layers = depth_ratio(probe) or 0, _weighted(probe)
     lasting = _episode(history, lambda p: (depth_ratio(p) or 0) > GROWN or None)
-    if ratio < GROWN_AT_START or not (
-        layers[-1].std > LARGE_OUTPUT or (lasting and lasting.from_the_start)
-    ):
+    if ratio < max(GROWN_AT_START, GROWN_BY_LAYER ** min(len(layers), 50)):
+        return None
+    if layers[-1].std <= LARGE_OUTPUT and not (lasting and lasting.from_the_start):
         return None
     evidence = f"δ grows {ratio:.3g} times on its way back through {len(layers)} layers"
     evidence += f", and the outputs' deviation is {layers[-1].std:.3g}"

@@ -67,11 +67,11 @@ class GradientMonitor(Callback):
     ) -> None:
         """Lightning has already divided the loss among micro-batches, and scaled it."""
         if self._watchers and loss.numel() == 1:
-            scaler = getattr(trainer.precision_plugin, "scaler", None)
+            scaler: Any = getattr(trainer.precision_plugin, "scaler", None)
             scaled = scaler is not None and scaler.is_enabled()
             self._losses.append(
                 loss.detach() / scaler._get_scale_async() if scaled else loss.detach()
-            )  # type: ignore[union-attr]
+            )
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer

@@ -73,7 +73,7 @@ def _optional(
 
 
 def _dotted(values: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for group, inner in values.items():
         flat |= (
             {f"{group}.{k}": v for k, v in inner.items()}

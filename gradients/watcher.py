@@ -65,7 +65,9 @@ class GradientWatcher:
         require_positive(points=points, probes=probes)
         self.model, self.optimizer, self.scaler, self.step = model, optimizer, scaler, first_step
         self._included, self._label, self._also_log = name_filter(include, model), label, also_log
-        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        self._names: dict[Tensor, str] = {
+            parameter: name for name, parameter in model.named_parameters()
+        }
         self._points, self._probes = Cadence(points, total_steps), Cadence(probes, total_steps)
         self._window = Window(skips_overflows=scaler is not None)
         self._board = Board(writer) if writer else None

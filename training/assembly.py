@@ -34,7 +34,7 @@ def assemble(config: Config) -> tuple[TensorData, Task]:
     torch.manual_seed(config.seed)
     model = MODELS.build(**config.model, **sizes)
     if config.model.get("engine") == "auto":  # torch's convolution and pooling are faster so
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     engine = config.model.get("engine", "auto")
     loss_engine = "auto" if engine == "compiled" else engine
     if data.task == "classification":

@@ -11,12 +11,15 @@ from torch.optim import Optimizer
 
 from handgrad.errors import UserError
 from handgrad.gradients.diagnosis import finding, non_finite_remedy
+from handgrad.models import RecurrentLayer
 
 
 class Diverged(UserError):
-    def __init__(self, loss: str, where: str, step: int, lr: float) -> None:
+    def __init__(self, loss: str, where: str, step: int, lr: float, recurrent: bool) -> None:
         evidence = f"the {loss} is NaN or infinite, and such values first appear here"
-        self.finding = finding("non_finite", where, step, evidence, *non_finite_remedy(step, lr))
+        self.finding = finding(
+            "non_finite", where, step, evidence, *non_finite_remedy(step, lr, recurrent)
+        )
         super().__init__(f"the {loss} is not finite at step {step}, starting in {where}")
 
 
@@ -55,8 +58,9 @@ class StopOnDivergence(Callback):
             self._stop("validation loss", trainer, task, self._x)
 
     def _stop(self, loss: str, trainer: Trainer, task: LightningModule, x: Tensor) -> None:
+        recurrent = any(isinstance(m, RecurrentLayer | nn.RNNBase) for m in task.modules())
         with trainer.precision_plugin.forward_context():
-            raise Diverged(loss, first_non_finite(task, x), trainer.global_step, self.lr)
+            raise Diverged(loss, first_non_finite(task, x), trainer.global_step, self.lr, recurrent)
 
 
 @torch.no_grad()

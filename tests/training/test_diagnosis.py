@@ -17,66 +17,68 @@ PIXELS = "model.read=pixels trainer.gradient_clip_val=1"
 RNN, GRU, LSTM = (f"model={name} model.hidden_size=" for name in ("rnn", "gru", "lstm"))
 
 SEVERE = [
-    ("vanishing", f"{widths(48, 8)} {SIGMOID} optimizer=sgd"),
-    ("vanishing", f"{widths(100, 7)} plant=scale:0.25 optimizer=sgd"),
-    ("vanishing", f"{GRU}40 data=early45"),
-    ("exploding", f"{widths(100, 3)} optimizer=sgd optimizer.lr=3"),
-    ("exploding", f"{RNN}70 model.read=pixels model.orthogonal=3.5"),
-    ("exploding", f"{widths(40, 24)} model.residual=true"),
-    ("non_finite", f"{widths(80, 9)} model.init=normal optimizer=sgd"),
-    ("non_finite", f"{RNN}30 model.read=pixels model.nonlinearity=relu model.orthogonal=8"),
-    ("dead_units", f"{widths(48, 4)} optimizer.lr=0.2"),
-    ("saturated", f"{widths(100, 4)} model.activation=tanh optimizer.lr=0.08"),
-    ("symmetric", f"{widths(40, 3)} model.init=zeros model.activation=tanh"),
-    ("symmetric", "model=lenet model.channels=[4,8] model.init=zeros steps=200"),
+    ("vanishing", f"{widths(56, 9)} {SIGMOID} optimizer=sgd"),
+    ("vanishing", f"{widths(72, 5)} plant=scale:0.15 optimizer=sgd"),
+    ("vanishing", f"{GRU}28 data=early50"),
+    ("vanishing", f"{RNN}56 data=early40"),
+    ("exploding", f"{widths(72, 3)} optimizer=sgd optimizer.lr=4"),
+    ("exploding", f"{RNN}56 model.read=pixels model.orthogonal=4"),
+    ("exploding", f"{widths(36, 28)} model.residual=true"),
+    ("non_finite", f"{widths(90, 8)} model.init=normal optimizer=sgd"),
+    ("non_finite", f"{RNN}44 model.read=pixels model.nonlinearity=relu model.orthogonal=9"),
+    ("dead_units", f"{widths(56, 4)} optimizer.lr=0.25"),
+    ("saturated", f"{widths(90, 4)} model.activation=tanh optimizer.lr=0.09"),
+    ("symmetric", f"{widths(28, 2)} model.init=zeros model.activation=elu"),
+    ("symmetric", "model=lenet model.channels=[5,10] model.init=zeros steps=200"),
 ]
 MILD = [  # these still learn a good deal
-    ("vanishing", f"{widths(48, 5)} {SIGMOID}"),
-    ("vanishing", f"{widths(24, 7)} {SIGMOID} steps=1000"),
-    ("exploding", f"{widths(100, 2)} model.init=normal"),
-    ("exploding", f"{widths(48, 4)} plant=scale:4"),
-    ("exploding", f"{widths(48, 12)} model.residual=true"),
-    ("exploding", f"{RNN}80 model.orthogonal=4"),
-    ("exploding", "model=lenet model.channels=[4,8] model.init=normal steps=300"),
-    ("dead_units", f"{widths(24, 3)} plant=off:0.85"),
-    ("dead_units", f"{widths(80, 3)} optimizer.lr=0.07"),
-    ("saturated", f"{widths(48, 2)} model.activation=tanh plant=scale:4"),
-    ("saturated", f"{widths(120, 2)} model.activation=sigmoid model.init=normal"),
-    ("saturated", f"{RNN}36 optimizer.lr=0.08"),
-    ("symmetric", f"{widths(48, 1)} model.activation=tanh plant=twins:4"),
+    ("vanishing", f"{widths(56, 5)} {SIGMOID}"),
+    ("vanishing", f"{widths(44, 3)} {SIGMOID} optimizer=sgd"),
+    ("vanishing", f"{RNN}56 model.read=pixels"),
+    ("exploding", f"{widths(140, 2)} model.init=normal"),
+    ("exploding", f"{widths(56, 5)} plant=scale:3"),
+    ("exploding", f"{widths(56, 13)} model.residual=true"),
+    ("exploding", f"{RNN}90 model.orthogonal=3.6"),
+    ("exploding", "model=lenet model.channels=[5,10] model.init=normal steps=300"),
+    ("dead_units", f"{widths(28, 3)} plant=off:0.88"),
+    ("dead_units", f"{widths(90, 3)} optimizer.lr=0.06"),
+    ("saturated", f"{widths(56, 3)} model.activation=tanh plant=scale:3.5"),
+    ("saturated", f"{widths(150, 2)} model.activation=sigmoid model.init=normal"),
+    ("saturated", f"{RNN}28 optimizer.lr=0.09"),
+    ("symmetric", f"{widths(60, 1)} model.activation=tanh plant=twins:5"),
 ]
 HEALTHY = [
-    widths(100, 1),
-    f"{widths(100, 3)} steps=3000",  # long converged
-    f"{widths(200, 2)} optimizer=sgd steps=2000",
-    f"{widths(48, 6)} model.activation=elu optimizer.lr=0.01",
-    f"{widths(80, 5)} model.activation=leaky_relu model.dropout=0.1",
-    f"{widths(48, 3)} model.activation=tanh model.init=xavier optimizer.lr=0.01 steps=2500",
-    f"{widths(100, 2)} {SIGMOID} optimizer.lr=0.01",
-    f"{widths(48, 8)} {SIGMOID} model.batch_norm=true",
-    f"{widths(24, 5)} optimizer.lr=0.01",
-    f"{widths(48, 30)} model.residual=true model.batch_norm=true",
-    f"{widths(24, 50)} model.residual=true model.batch_norm=true optimizer.lr=0.01",
-    f"{widths(40, 16)} model.residual=true model.batch_norm=true model.activation=tanh",
-    "model=lenet model.channels=[8,12] model.kernel_size=3 steps=300",
-    "model=lenet model.channels=[4,8] model.batch_norm=true model.pooling=average steps=300",
-    f"{LSTM}80 optimizer.lr=0.01 steps=2000",
-    f"{GRU}36 model.num_layers=3 model.bidirectional=true",
-    f"{RNN}100 model.num_layers=2",
-    f"{LSTM}70 {PIXELS} model.chrono=true optimizer.lr=0.01",
-    f"{RNN}70 {PIXELS} model.orthogonal=1",
-    f"{RNN}24 data=recent200",  # short memories on long sequences
-    f"{GRU}30 data=recent120 optimizer.lr=0.01",
-    f"{LSTM}20 data=recent300 model.num_layers=2",
-    f"{LSTM}36 data=noisy150",
-    f"{RNN}30 data=noisy100 model.nonlinearity=relu",
+    widths(150, 1),
+    f"{widths(90, 4)} steps=3000",  # long converged
+    f"{widths(160, 3)} optimizer=sgd steps=2000",
+    f"{widths(56, 7)} model.activation=elu optimizer.lr=0.01",
+    f"{widths(72, 4)} model.activation=leaky_relu model.dropout=0.2",
+    f"{widths(56, 5)} model.activation=tanh model.init=xavier optimizer.lr=0.01 steps=2500",
+    f"{widths(140, 2)} {SIGMOID} optimizer.lr=0.01",
+    f"{widths(56, 7)} {SIGMOID} model.batch_norm=true",
+    f"{widths(28, 6)} optimizer.lr=0.01",
+    f"{widths(56, 36)} model.residual=true model.batch_norm=true",
+    f"{widths(28, 64)} model.residual=true model.batch_norm=true optimizer.lr=0.01",
+    f"{widths(72, 18)} model.residual=true model.batch_norm=true model.activation=elu",
+    "model=lenet model.channels=[10,20] model.kernel_size=7 steps=300",
+    "model=lenet model.channels=[5,10,20] model.kernel_size=3 model.batch_norm=true steps=300",
+    f"{LSTM}90 optimizer.lr=0.01 steps=2000",
+    f"{GRU}28 model.num_layers=4 model.bidirectional=true",
+    f"{RNN}120 model.num_layers=3",
+    f"{LSTM}56 {PIXELS} model.chrono=true optimizer.lr=0.01",
+    f"{RNN}90 {PIXELS} model.orthogonal=1",
+    f"{RNN}28 data=recent250",  # short memories on long sequences
+    f"{GRU}44 data=recent100 optimizer.lr=0.01",
+    f"{LSTM}28 data=recent400 model.bidirectional=true",
+    f"{LSTM}44 data=noisy180",
+    f"{RNN}22 data=noisy130 model.nonlinearity=relu",
 ]
 
 
 def cases(*groups):
     """A few of each run in `make test`."""
     return [
-        pytest.param(case, 100 + place, marks=[pytest.mark.long] if place % 6 else [], id=str(case))
+        pytest.param(case, 200 + place, marks=[pytest.mark.long] if place % 6 else [], id=str(case))
         for group in groups
         for place, case in enumerate(group)
     ]

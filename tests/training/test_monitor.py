@@ -114,7 +114,7 @@ def test_loss_scale_is_removed_and_overflows_are_counted_apart(fused):
 
 
 def test_a_spike_between_points_shows_and_so_do_the_first_and_last_step():
-    fit([1] * 37 + [500] + [1] * 64 + [3], monitor=GradientMonitor(5, 2), gradient_clip_val=0.1)
+    fit([1] * 37 + [500] + [1] * 64 + [3], monitor=GradientMonitor(25, 2), gradient_clip_val=0.1)
     logged = scalars("run", "grad_norm/total")
     assert len(logged) <= 7
     assert (logged[0], max(logged.values()), logged[102]) == (2, 1000, 6)

@@ -199,7 +199,7 @@ def test_filter():
 
 
 def test_history_survives_a_cut_last_line():
-    history = watch(halving(), lambda rnn: rnn(torch.randn(9, 2, 1))[1].sum(), steps=5)
+    history = watch(halving(), lambda rnn: rnn(torch.randn(9, 2, 1))[1].mean().sin(), steps=5)
     file = Path("run/gradients.jsonl")
     file.write_bytes(file.read_bytes() + b'{"step": 5, "pe')
     read = History.read(file)

@@ -36,7 +36,7 @@ def workspace(like: Tensor, size: int) -> Tensor:
     with _lock:
         fitting = [s for s in _reused if needed <= s.nbytes() <= 2 * needed and _idle(s)]
         if fitting:
-            return like.new_empty(0).set_(min(fitting, key=len), 0, (size,))
+            return like.new_empty(0).set_(min(fitting, key=len), 0, (size,), (1,))
         # The sizes have changed, so what is idle would only add to the peak.
         _reused[:] = [storage for storage in _reused if not _idle(storage)]
         tensor = fresh(like, size)

@@ -166,9 +166,9 @@ def weights(p: Plan, own: Share) -> tuple[Weights, Weights, Weights]:
     """W_ih, W_hh and W_hr."""
     rows, projected = p.gates * own.units, p.h_size if p.W_hr else 0
     return (
-        Weights(p.W_ih, p.inputs, np.int64(0), rows, own.scratch + p.W_ih_at, p.ih_held),
+        Weights(p.W_ih, p.inputs, numba.int64(0), rows, own.scratch + p.W_ih_at, p.ih_held),
         Weights(p.W_hh, p.h_size, p.separate, rows, own.scratch, p.hh_held),
-        Weights(p.W_hr, p.hidden, np.int64(-1), projected, own.scratch + p.W_hr_at, projected),
+        Weights(p.W_hr, p.hidden, numba.int64(-1), projected, own.scratch + p.W_hr_at, projected),
     )
 
 
