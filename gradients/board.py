@@ -1,7 +1,8 @@
 """Writes to TensorBoard."""
 
+import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
@@ -55,18 +56,25 @@ def probe_scalars(probe: Probe) -> dict[str, float]:
 class Board:
     def __init__(self, writer: "SummaryWriter") -> None:
         self.writer = writer
+        self._tags = {"train/loss", "grad_norm/total"}
+        self._layout: dict[str, dict[str, list[Any]]] = {}
 
     def layout(self) -> None:
-        charts = {
-            group: {title: ["Multiline", [tags]] for title, tags in titles.items()}
-            for group, titles in STORY.items()
-        }
-        self.writer.add_custom_scalars(charts)
+        """Only the charts that this model has something for."""
+        charts: dict[str, dict[str, list[Any]]] = {}
+        for group, titles in STORY.items():
+            for title, pattern in titles.items():
+                if any(map(re.compile(pattern).match, self._tags)):
+                    charts.setdefault(group, {})[title] = ["Multiline", [pattern]]
+        if charts != self._layout:
+            self.writer.add_custom_scalars(charts)
+            self._layout = charts
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         """One event for all of them costs a fraction of one for each."""
         from tensorboard.compat.proto.summary_pb2 import Summary
 
+        self._tags.update(values)
         entries = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
         self.writer._get_file_writer().add_summary(Summary(value=entries), step)
 
@@ -98,8 +106,8 @@ class Board:
     def pictures(self, history: History, step: int) -> None:
         from handgrad.gradients import plots  # matplotlib is slow to import
 
-        for tag, figure in plots.pictures(history):
-            self.writer.add_image(tag, plots.pixels(figure), step, dataformats="HWC")
+        for tag, draw in plots.pictures(history):
+            self.writer.add_image(tag, plots.pixels(draw()), step, dataformats="HWC")
 
     def findings(self, lines: Iterable[str], step: int) -> None:
         """Indented lines are code to Markdown, so names in them stay text."""

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import groupby, product, takewhile
 from math import inf, isfinite, sqrt
 from statistics import fmean, median
+from textwrap import wrap
 from typing import Generic, NamedTuple, TypeVar
 
 from handgrad.gradients.history import History, Layer, Probe, ThroughTime
@@ -40,7 +41,7 @@ class Finding:
     overrides: list[str]  # the remedy, for `handgrad train`
 
     def __str__(self) -> str:
-        lines = [f"{self.kind} in {self.where}, from step {self.step}", self.evidence]
+        lines = [f"* {self.kind} in {self.where}, from step {self.step}", *wrap(self.evidence, 76)]
         return "\n  ".join([*lines, f"Try: {self.remedy}"])
 
 

@@ -1,6 +1,7 @@
 """The pictures, for TensorBoard and for the report."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,15 +16,15 @@ STYLES = ("-", "--", ":", "-.")
 Curve = tuple[Sequence[float], Sequence[float]]
 
 
-def pictures(history: History) -> Iterator[tuple[str, Figure]]:
-    """One run's pictures, by TensorBoard tag."""
+def pictures(history: History) -> Iterator[tuple[str, Callable[[], Figure]]]:
+    """One run's pictures: each one's TensorBoard tag, and how to draw it."""
     if any(probe.gradients for probe in history.probes):
-        yield "through_depth/gradient_by_layer", by_layer(history)
+        yield "through_depth/gradient_by_layer", partial(by_layer, history)
     for name, records in list(recurrent_records(history).items())[:MOST_RECURRENT]:
         first, last = min(records), max(records)
         labelled = {f"step {first}": records[first], f"step {last}": records[last]}
-        yield f"through_time/{name}/curve", through_time(labelled, name)
-        yield f"through_time/{name}/over_training", over_training(records, name)
+        yield f"through_time/{name}/curve", partial(through_time, labelled, name)
+        yield f"through_time/{name}/over_training", partial(over_training, records, name)
 
 
 def recurrent_records(history: History) -> dict[str, dict[int, ThroughTime]]:
@@ -88,10 +89,9 @@ def curves(title: str, groups: Mapping[str, Mapping[str, Curve]], log: bool) -> 
             alone = len(groups) == 1
             label = name.replace("model.", "") if alone else "" if number else group
             shown = _log10(values) if log else np.ma.masked_invalid(values)
-            style = ("-" if alone else STYLES[number % len(STYLES)]) + (
-                "." if len(steps) < 30 else ""
-            )
-            axes.plot(steps, shown, style, color=f"C{number if alone else place}", gid=label)
+            style, marker = "-" if alone else STYLES[number % len(STYLES)], "." * (len(steps) < 30)
+            colour = f"C{number if alone else place}"
+            axes.plot(steps, shown, linestyle=style, marker=marker, color=colour, gid=label)
     axes.set_xlabel("training step")
     _finish_curves(axes, log)
     return figure

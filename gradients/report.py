@@ -24,8 +24,8 @@ LEARNING = (
     ("Validation score", "^val[/_](?!loss)", False),
     ("Gradient norm: the peak between points", "^grad_norm/total", True),
 )
+MEMORY = (("Memory horizon in steps", "^through_time/.*/horizon", False),)
 HEALTH = (
-    ("Memory horizon in steps", "^through_time/.*/horizon", False),
     ("log₁₀ of δ at the first layer over δ at the last", "^through_depth/log10_ratio", False),
     ("Share of dead ReLUs", "^dead_share/", False),
     ("Share of saturated values", "^saturated_share/|^gates/.*/saturated/", False),
@@ -41,7 +41,12 @@ def render(runs: Sequence[StoredRun]) -> str:
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the page's text has the full names
         sections = {
             "Learning": list(_charts(runs, LEARNING)),
-            "Gradients through time and depth": list(_pictures(runs)),
+            "Through time": [
+                *_latest(runs),
+                *_charts(runs, MEMORY),
+                *_pictures(runs, "through_time"),
+            ],
+            "Through depth": _pictures(runs, "through_depth"),
             "Health": list(_charts(runs, HEALTH)),
         }
         images = {
@@ -73,28 +78,26 @@ def _charts(runs: Sequence[StoredRun], charts: Sequence[tuple[str, str, bool]]) 
             yield plots.curves(title, groups, log)
 
 
-def _pictures(runs: Sequence[StoredRun]) -> Iterator[Figure]:
-    """The runs' curves through time in one chart, and then each kind of picture side by side."""
+def _latest(runs: Sequence[StoredRun]) -> Iterator[Figure]:
+    """Several runs' curves through time in one chart."""
     latest = {}
     for run in runs:
         probes = [probe for history in run.histories for probe in history.probes]
-        latest[run.label] = next(
-            (p.through_time[0] for p in reversed(probes) if p.through_time), None
-        )
+        latest[run.label] = next((p.through_time[0] for p in probes[::-1] if p.through_time), None)
     if len(runs) > 1 and any(latest.values()):
-        yield plots.through_time(latest, "the first recurrent layer, at the latest step")
+        yield plots.through_time(latest, "first recurrent layer, latest step")
+
+
+def _pictures(runs: Sequence[StoredRun], group: str) -> list[Figure]:
+    """Each run's own pictures, with the same kind side by side."""
     tagged = []
     for run in runs:
-        for tag, figure in (
-            picture for history in run.histories for picture in plots.pictures(history)
-        ):
-            if len(runs) > 1:
-                figure.suptitle(
-                    f"{run.label}\n{figure.get_suptitle()}", fontsize=11, parse_math=False
-                )
-            tagged.append((tag, figure))
-    tagged.sort(key=lambda pair: pair[0], reverse=True)
-    yield from (figure for tag, figure in tagged if len(runs) == 1 or not tag.endswith("/curve"))
+        for tag, draw in (pair for history in run.histories for pair in plots.pictures(history)):
+            if tag.startswith(group) and (len(runs) == 1 or not tag.endswith("/curve")):
+                tagged.append((tag, figure := draw()))
+                label = f"{run.label}\n" if len(runs) > 1 else ""
+                figure.suptitle(label + figure.get_suptitle(), fontsize=11, parse_math=False)
+    return [figure for _, figure in sorted(tagged, key=lambda pair: pair[0])]
 
 
 def _image(figure: Figure) -> dict[str, Any]:

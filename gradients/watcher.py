@@ -81,8 +81,6 @@ class GradientWatcher:
         self._drawn, self._unfinished = monotonic(), False
         self._capture: Capture | None = None
         self._hook = optimizer.register_step_post_hook(self._after_step)
-        if self._board and not label:
-            self._board.layout()
         self._prepare()
 
     @property
@@ -167,9 +165,12 @@ class GradientWatcher:
 
     def _finish_step(self) -> None:
         if self._unfinished:
+            probed = bool(self._weights_before)
             self._unfinished, self._versions, self._weights_before = False, [], {}
             if self._points.due(self.step):
                 self._write_point(self.step)
+            if self._board and not self._label and probed:
+                self._board.layout()
             self.step += 1
             self._prepare()
 

@@ -16,7 +16,7 @@ class Parser(ArgumentParser):
 
 def print_findings(findings: Sequence[object], tracked: bool) -> None:
     if findings:
-        print("\nDiagnosis", *findings, sep="\n", end="\n\n")
+        print("Diagnosis:", *findings, sep="\n")
     else:
         print("Diagnosis:", "no findings" if tracked else "no gradients were recorded")
 

@@ -36,7 +36,7 @@ def test_findings_are_printed_and_stored_and_their_remedy_works(handgrad):
         "model.hidden.0.linear",
         0,
     )
-    assert finding["evidence"] in outcome.out
+    assert finding["evidence"] in " ".join(outcome.out.split())
     assert "no findings" in handgrad(*words, *finding["overrides"], "run_dir=well").out
     assert json.loads(Path("well/diagnosis.json").read_text()) == []
 
