@@ -86,14 +86,16 @@ class _UsualDataset(Dataset[tuple[Tensor, int]]):
         return self.transform(Image.fromarray(self.images[index].numpy())), int(self.labels[index])
 
 
-def _run(model: dict[str, Any], root: str | None, device: torch.device, tracking: bool) -> Run:
+def _run(
+    model: dict[str, Any], root: str | None, device: torch.device, tracking: bool, epochs: int
+) -> Run:
     return Run(
         Config(
             name="bench",
             model=model | {"engine": "auto"},
             data={"name": "fashion_mnist", "root": root, "batch_size": BATCH},
             optimizer=OptimizerConfig("adam", lr=1e-3),
-            trainer=TrainerConfig(accelerator=device.type, max_epochs=1),
+            trainer=TrainerConfig(accelerator=device.type, max_epochs=epochs),
             gradients=GradientsConfig(enabled=tracking),
         )
     )
@@ -101,7 +103,7 @@ def _run(model: dict[str, Any], root: str | None, device: torch.device, tracking
 
 def _handgrad_seconds(run: Run) -> float:
     with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        return run.fit(Path(folder))["train/seconds"]
+        return run.fit(Path(folder))["train/seconds"] / run.config.trainer.max_epochs
 
 
 def _usual_seconds(name: str, run: Run) -> float:
@@ -126,12 +128,21 @@ def _usual_seconds(name: str, run: Run) -> float:
         return stopwatch.seconds
 
 
-def time_epoch(name: str, root: str | None, device: torch.device, rounds: int) -> dict[str, Any]:
-    """Median seconds for an epoch with its validation and checkpoints, in turns."""
+def time_epoch(
+    name: str, root: str | None, device: torch.device, rounds: int, epochs: int
+) -> dict[str, Any]:
+    """Median seconds for an epoch with its validation and checkpoints, in turns.
+
+    handgrad's runs have `epochs` epochs. The usual script's all cost the same, so it runs one.
+    """
     model = {"name": name, **MODELS[name]}
     times: dict[str, list[float]] = {"handgrad": [], "untracked": [], "usual": []}
     for _ in range(rounds):
-        times["handgrad"].append(_handgrad_seconds(run := _run(model, root, device, True)))
-        times["untracked"].append(_handgrad_seconds(_run(model, root, device, False)))
+        times["handgrad"].append(_handgrad_seconds(run := _run(model, root, device, True, epochs)))
+        times["untracked"].append(_handgrad_seconds(_run(model, root, device, False, epochs)))
         times["usual"].append(_usual_seconds(name, run))
-    return {"model": name} | {key: median(values) for key, values in times.items()}
+    pairs = zip(times["handgrad"], times["untracked"], strict=True)
+    share = median(tracked / untracked - 1 for tracked, untracked in pairs)
+    return {"model": name, "tracking_share": share} | {
+        key: median(values) for key, values in times.items()
+    }

@@ -9,7 +9,7 @@ from handgrad.gradients.statistics import norms
 from handgrad.models.recurrent.conversion import OURS
 from handgrad.models.recurrent.module import RecurrentModule
 
-SQUARINGS = 20
+SQUARINGS = 18  # for about five digits
 
 
 def gate_scalars(model: nn.Module, gradients: Mapping[Tensor, Tensor]) -> dict[str, float]:
@@ -37,10 +37,11 @@ def gate_scalars(model: nn.Module, gradients: Mapping[Tensor, Tensor]) -> dict[s
                     .detach()
                     .double()
                 )
+            radii, squared = spectral_radius(torch.cat([W, W.mT @ W])).chunk(2)
             figures = {
                 "grad_norm": norms(gradients[W_hh].chunk(len(gates))),
-                "spectral_radius": spectral_radius(W),
-                "singular_value": spectral_radius(W.mT @ W).sqrt(),
+                "spectral_radius": radii,
+                "singular_value": squared.sqrt(),
             }
             layer = f"{module_name or type(module).__name__.lower()}{suffix.replace('_', '.', 1)}"
             for figure, values in figures.items():
@@ -51,11 +52,9 @@ def gate_scalars(model: nn.Module, gradients: Mapping[Tensor, Tensor]) -> dict[s
 
 def spectral_radius(W: Tensor) -> Tensor:
     """ρ = lim ‖Wⁿ‖^(1/n), by repeated squaring: faster than eigenvalues, and safe from NaN."""
-    log_radius = W.new_zeros(len(W))
-    for squarings in range(SQUARINGS + 1):
-        size = torch.linalg.matrix_norm(W)
-        log_radius += size.log() / 2**squarings
-        W = W / size.clamp(min=1e-300)[:, None, None]
-        W = W.where(W.abs() > 1e-100, 0)  # denormal numbers are slow
+    sizes = []
+    for _ in range(SQUARINGS + 1):
+        sizes.append(W.flatten(1).norm(dim=1))
+        W = (W / sizes[-1].clamp(min=1e-300)[:, None, None]).hardshrink(1e-100)  # no slow denormals
         W = W @ W
-    return log_radius.exp()
+    return (0.5 ** torch.arange(SQUARINGS + 1).to(W) @ torch.stack(sizes).log()).exp()

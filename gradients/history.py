@@ -1,7 +1,7 @@
 """What has been measured in a run. Diagnosis, pictures and the report need nothing else."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,7 @@ class History:
         records.append(record)
         if self.path:
             with self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(asdict(record)) + "\n")
+                file.write(json.dumps(record, default=vars) + "\n")
 
     @staticmethod
     def read(path: Path) -> "History":

@@ -1,12 +1,12 @@
 """Norms and histograms that stay right however far gradients vanish or explode."""
 
 from collections.abc import Sequence
-from math import sqrt
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 BUCKETS = 30
 
@@ -23,19 +23,21 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
     In float32, the square of 1e-23 is 0 and the square of 1e20 is infinite.
     """
     parts = [elements(tensor) for tensor in tensors]
-    if all(part.is_cpu for part in parts):
-        return torch.tensor([_norm_on_cpu(part) for part in parts], dtype=torch.float64)
-    return torch.stack(torch._foreach_norm(parts, 2, dtype=torch.float64))
+    if parts[0].is_cpu:  # here it costs nothing to see whether float32's range sufficed
+        quick = _in_float64([_row_norms(part) for part in parts])
+        if all(1e-10 < norm < 1e15 for norm in quick.tolist()):
+            return quick
+    return _in_float64(parts)
 
 
-def _norm_on_cpu(tensor: Tensor) -> float:
-    """Float32 is seven times faster, and on a CPU it costs nothing to see whether it sufficed."""
-    values = tensor.detach().flatten()
-    if values.dtype == torch.float32 and len(values) <= 1 << 20:  # longer sums lose digits
-        squares = values.dot(values).item()
-        if 1e-20 < squares < 1e30:
-            return sqrt(squares)
-    return torch.linalg.vector_norm(values, dtype=torch.float64).item()
+def _in_float64(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float64))
+
+
+def _row_norms(tensor: Tensor) -> Tensor:
+    """They have the same norm as the matrix, and a short row loses no digits in float32."""
+    short_rows = tensor.dim() == 2 and tensor.shape[1] <= 8192 and tensor.dtype == torch.float32
+    return vector_norm(tensor, dim=1) if short_rows else tensor
 
 
 class Histogram(NamedTuple):
@@ -51,13 +53,13 @@ def as_array(tensor: Tensor) -> np.ndarray:
 
 def histogram(values: np.ndarray) -> Histogram | None:
     """The finite values, in buckets that fit their own range. None if there are no such values."""
-    finite = np.isfinite(values)
-    values = values if finite.all() else values[finite]
     if values.size == 0:
         return None
     low, high = values.min(), values.max()
+    if not (np.isfinite(low) and np.isfinite(high)):
+        return histogram(values[np.isfinite(values)])
     with np.errstate(all="ignore"):
-        sums = float(values.sum()), float(np.square(values).sum())
+        sums = float(values.sum()), float(np.einsum("i,i", values, values))
         per_unit = BUCKETS / (high - low)
     if not 0 < per_unit < np.inf:  # all equal, or a range that float64 cannot hold
         return Histogram(np.array([low, high]), np.array([values.size]), *sums)

@@ -68,7 +68,12 @@ class GradientWatcher:
         self._names: dict[Tensor, str] = {
             parameter: name for name, parameter in model.named_parameters()
         }
-        self._points, self._probes = Cadence(points, total_steps), Cadence(probes, total_steps)
+        self._points, self._probes = (
+            Cadence(points, total_steps, full=5000),
+            Cadence(probes, total_steps, full=2000),
+        )
+        self._groups = 0
+        self._parameters: list[Tensor] = []
         self._window = Window(skips_overflows=scaler is not None)
         self._board = Board(writer) if writer else None
         folder = Path(writer.get_logdir()) if writer else None
@@ -91,8 +96,7 @@ class GradientWatcher:
     def observe(self, loss: Tensor | None = None, may_be_last: bool = False) -> None:
         """With `may_be_last`, this step gets histograms if no other follows it."""
         self._finish_step()  # a loss scaler may have skipped the optimizer, and its hook
-        stepped = {p for group in self.optimizer.param_groups for p in group["params"]}
-        gradients = {p: p.grad for p in self._names if p.grad is not None and p in stepped}
+        gradients = {p: gradient for p in self._stepped() if (gradient := p.grad) is not None}
         if not gradients:
             self.step += 1
             return
@@ -136,6 +140,14 @@ class GradientWatcher:
         self._capture = self._last_snapshot = self._board = None
         return findings
 
+    def _stepped(self) -> list[Tensor]:
+        """The optimizer's parameters, in the model's order. Fine-tuning may add groups."""
+        groups = self.optimizer.param_groups
+        if len(groups) != self._groups:
+            own = {p for group in groups for p in group["params"]}
+            self._groups, self._parameters = len(groups), [p for p in self._names if p in own]
+        return self._parameters
+
     def _still_scaled(self) -> bool:
         """A fused optimizer unscales inside its step, so its gradients are still scaled."""
         if self.scaler is None or not self.scaler.is_enabled():
@@ -144,9 +156,7 @@ class GradientWatcher:
 
     def _prepare(self) -> None:
         if self._capture is None and self._probes.due(self.step):
-            self._capture = Capture(
-                self.model, {p for g in self.optimizer.param_groups for p in g["params"]}
-            )
+            self._capture = Capture(self.model, set(self._stepped()))
 
     @torch.no_grad()
     def _after_step(self, *_: Any) -> None:

@@ -13,18 +13,21 @@ MOST_WAITING = 64  # steps whose norms stay on the device; reading them makes th
 class Cadence:
     """Picks the first and last of `total` steps, and up to `count` in all.
 
-    A short run gets fewer, down to a fifth of `count`, so that looking stays cheap beside training.
+    Looking must stay cheap beside training, so a run shorter than `full` steps gets fewer picks.
     """
 
-    def __init__(self, count: int, total: int | None) -> None:
-        self.count, self.total, self.next = count, total, 0
+    def __init__(self, count: int, total: int | None, full: int) -> None:
+        self.count, self.total, self.full, self.next = count, total, full, 0
 
     def due(self, step: int) -> bool:
         return step >= self.next or step + 1 == self.total
 
     def advance(self, step: int) -> None:
-        total = self.total if self.total and step < self.total else 4 * step  # the end is unknown
-        self.next = step + max(1, ceil(max(total, min(2000, 5 * total)) / self.count))
+        known = self.total is not None and step < self.total
+        total = self.total if self.total and known else 4 * step
+        gap = max(1, ceil(max(total, min(total, 400) * self.full / 400) / self.count))
+        crowded = known and step + 1.5 * gap > total  # the last step will do
+        self.next = total if crowded else step + gap
 
 
 class Measured(NamedTuple):

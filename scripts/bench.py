@@ -23,7 +23,8 @@ def parser() -> Parser:
     add("--device", default="cpu", help="default: cpu")
     add("--dtype", default="float32", choices=("float64", "float32", "bfloat16", "float16"))
     add("--seconds", type=float, default=0.4, help="for each comparison of cells (default: 0.4)")
-    add("--rounds", type=int, default=3, help="epochs of each training script (default: 3)")
+    add("--rounds", type=int, default=3, help="runs of each training script (default: 3)")
+    add("--epochs", type=int, default=1, help="in each of handgrad's runs (default: 1)")
     add("--data-root", help="Fashion-MNIST's folder (default: download it)")
     add("--json", action="store_true", help="print JSON instead of tables")
     return parser
@@ -85,15 +86,19 @@ def training(options: Namespace, device: Any) -> list[dict[str, Any]]:
     warnings.filterwarnings("ignore", ".*does not have many workers")
     results = []
     for name in training.MODELS:
-        print(f"{name}: {options.rounds} epochs of each script", file=sys.stderr, flush=True)
-        results.append(training.time_epoch(name, options.data_root, device, options.rounds))
+        print(f"{name}: {options.rounds} runs of each script", file=sys.stderr, flush=True)
+        results.append(
+            training.time_epoch(name, options.data_root, device, options.rounds, options.epochs)
+        )
     if not options.json:
         print(f"\nSeconds for an epoch of Fashion-MNIST at batch {training.BATCH}\n")
-        header = ["model", "handgrad", "gradients=none", "usual script", "speed over it"]
+        header = ["model", "handgrad", "gradients=none", "usual script"]
+        header += ["tracking adds", "speed over usual"]
         rows = [
             [
                 r["model"],
                 *(f"{r[key]:.2f}" for key in ("handgrad", "untracked", "usual")),
+                f"{r['tracking_share']:.0%}",
                 f"{r['usual'] / r['handgrad']:.1f}x",
             ]
             for r in results
@@ -107,7 +112,7 @@ SUITES = {"cells": cells, "training": training}
 
 def run(words: list[str]) -> None:
     options = parser().parse_intermixed_args(words)
-    require_positive(**{"--rounds": options.rounds})
+    require_positive(**{"--rounds": options.rounds, "--epochs": options.epochs})
     for suite in options.suites:
         if suite not in SUITES:
             raise unknown("suite", suite, SUITES)

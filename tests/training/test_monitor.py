@@ -114,7 +114,7 @@ def test_loss_scale_is_removed_and_overflows_are_counted_apart(fused):
 
 
 def test_a_spike_between_points_shows_and_so_do_the_first_and_last_step():
-    fit([1] * 37 + [500] + [1] * 64 + [3], monitor=GradientMonitor(25, 2), gradient_clip_val=0.1)
+    fit([1] * 37 + [500] + [1] * 64 + [3], monitor=GradientMonitor(60, 2), gradient_clip_val=0.1)
     logged = scalars("run", "grad_norm/total")
     assert len(logged) <= 7
     assert (logged[0], max(logged.values()), logged[102]) == (2, 1000, 6)
@@ -146,6 +146,13 @@ def test_histogram_equals_numpys(scale):
     found, (counts, edges) = histogram(values), np.histogram(values, 30)
     np.testing.assert_array_equal(found.counts, counts)
     np.testing.assert_allclose(found.edges, edges)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-9, 0.3, 1e11, 1e30])
+@pytest.mark.parametrize("shape", [(1000, 1000), (64, 3, 5, 5), (2, 500_000), (1_000_000,)])
+def test_norms_of_large_tensors(shape, scale):
+    for tensor in (torch.full(shape, scale), scale * torch.randn(shape)):
+        assert norms([tensor]).item() == pytest.approx(np.linalg.norm(tensor.double()), 1e-6, 0)
 
 
 def test_norms_of_bfloat16_and_sparse_tensors():
