@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, from_numpy
 
 from handgrad.gradients.history import History, Probe
-from handgrad.gradients.statistics import as_array, histogram
+from handgrad.gradients.statistics import flat, histogram
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -81,23 +81,24 @@ class Board:
     def snapshot(self, snapshot: Snapshot, step: int) -> None:
         counts = {}
         for name, (weight, gradient) in snapshot.items():
-            values = as_array(gradient)
-            nonzero = values if values.all() else values[values != 0]
-            self.histogram(f"weight/{name}", as_array(weight), step)
+            values = flat(gradient)
+            self.histogram(f"weight/{name}", weight, step)
             self.histogram(f"grad/{name}", values, step)
-            self.histogram(f"grad_log10/{name}", np.log10(np.abs(nonzero)), step)
-            # What those histograms cannot show is counted instead.
-            counts[f"grad_zero_share/{name}"] = 1 - nonzero.size / max(
-                gradient.numel(), values.size, 1
+            nonzero = values.count_nonzero().item()
+            magnitudes = values.abs().numpy()  # NumPy selects several times faster
+            self.histogram(
+                f"grad_log10/{name}", from_numpy(magnitudes[magnitudes > 0]).log10(), step
             )
-            if non_finite := np.count_nonzero(~np.isfinite(values)):
-                counts[f"grad_non_finite/{name}"] = non_finite
+            # What those histograms cannot show is counted instead.
+            counts[f"grad_zero_share/{name}"] = 1 - nonzero / max(gradient.numel(), len(values), 1)
+            if non_finite := np.count_nonzero(~np.isfinite(magnitudes)):
+                counts[f"grad_non_finite/{name}"] = float(non_finite)
         self.scalars(counts, step)
 
-    def histogram(self, tag: str, values: np.ndarray, step: int) -> None:
+    def histogram(self, tag: str, values: Tensor, step: int) -> None:
         """`add_histogram` has fixed buckets that end at 1e-12 and 1e20, and raises on NaN."""
         if found := histogram(values):
-            edges, counts = found.edges.tolist(), found.counts.tolist()
+            edges, counts = found.edges, found.counts
             sums = found.total, found.total_of_squares
             self.writer.add_histogram_raw(
                 tag, edges[0], edges[-1], sum(counts), *sums, edges[1:], counts, step

@@ -1,9 +1,9 @@
 """Norms and histograms that stay right however far gradients vanish or explode."""
 
 from collections.abc import Sequence
+from math import isfinite
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
@@ -41,28 +41,30 @@ def _row_norms(tensor: Tensor) -> Tensor:
 
 
 class Histogram(NamedTuple):
-    edges: np.ndarray  # equal steps from the least value to the greatest
-    counts: np.ndarray  # one fewer than the edges
+    edges: list[float]  # equal steps from the least value to the greatest
+    counts: list[int]  # one fewer than the edges
     total: float
     total_of_squares: float
 
 
-def as_array(tensor: Tensor) -> np.ndarray:
-    return elements(tensor.detach()).to("cpu", torch.float64).flatten().numpy()
+def flat(tensor: Tensor) -> Tensor:
+    """Its numbers in a row, on the CPU, in at least float32."""
+    values = elements(tensor.detach())
+    return values.to("cpu", torch.promote_types(values.dtype, torch.float32)).flatten()
 
 
-def histogram(values: np.ndarray) -> Histogram | None:
+def histogram(tensor: Tensor) -> Histogram | None:
     """The finite values, in buckets that fit their own range. None if there are no such values."""
-    if values.size == 0:
+    values = flat(tensor)
+    if len(values) == 0:
         return None
-    low, high = values.min(), values.max()
-    if not (np.isfinite(low) and np.isfinite(high)):
-        return histogram(values[np.isfinite(values)])
-    with np.errstate(all="ignore"):
-        sums = float(values.sum()), float(np.einsum("i,i", values, values))
-        per_unit = BUCKETS / (high - low)
-    if not 0 < per_unit < np.inf:  # all equal, or a range that float64 cannot hold
-        return Histogram(np.array([low, high]), np.array([values.size]), *sums)
-    counts = np.bincount(((values - low) * per_unit).astype(np.intp), minlength=BUCKETS + 1)
-    counts[-2] += counts[-1]  # the greatest value belongs to the last bucket
-    return Histogram(np.linspace(low, high, BUCKETS + 1), counts[:-1], *sums)
+    low, high = (bound.item() for bound in values.aminmax())
+    if not (isfinite(low) and isfinite(high)):
+        return histogram(values[values.isfinite()])
+    if not (1e-10 < high - low < 1e10 and len(values) < 2**24):  # past what float32 can count
+        values = values.double()
+    sums = values.sum().item(), values.dot(values).item()
+    if not 1e-300 < high - low < 1e300:  # all equal, or as good as
+        return Histogram([low, high], [len(values)], *sums)
+    edges = [low + (high - low) * place / BUCKETS for place in range(BUCKETS)]
+    return Histogram([*edges, high], values.histc(BUCKETS, low, high).long().tolist(), *sums)

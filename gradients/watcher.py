@@ -18,7 +18,7 @@ from handgrad.gradients.capture import Capture
 from handgrad.gradients.diagnosis import Finding, depth_ratio, diagnose
 from handgrad.gradients.gates import gate_scalars
 from handgrad.gradients.history import History, Probe
-from handgrad.gradients.statistics import as_array, norms
+from handgrad.gradients.statistics import norms
 from handgrad.gradients.window import Cadence, Measured, Window
 from handgrad.storage.files import HISTORY
 
@@ -235,9 +235,7 @@ class GradientWatcher:
             self._board.snapshot(shown, self.step)
             for record, gates in measured:
                 for gate, values in gates.items() if self._included(record.name) else ():
-                    self._board.histogram(
-                        f"gates/{record.name}/{gate}", as_array(values), self.step
-                    )
+                    self._board.histogram(f"gates/{record.name}/{gate}", values, self.step)
             if monotonic() - self._drawn > PICTURE_SECONDS:
                 self._board.pictures(self.history, self.step)
                 self._drawn = monotonic()

@@ -39,7 +39,7 @@ def test_the_documented_cell_passes_compare(handgrad):
     Path("coupled.py").write_text(blocks(ROOT / "docs/extending.md", "python")[0])
     outcome = handgrad("compare", "coupled:CoupledLSTM", "--bidirectional", "--packed")
     assert not outcome.failed, outcome.err
-    assert "manual" in outcome.out
+    assert "compiled" in outcome.out
 
 
 def test_the_readme_quotes_the_lstm():

@@ -188,6 +188,16 @@ def test_new_sizes_never_compile_and_an_edit_always_does():
     assert_same(*layers, leaf(9, 7, 3))
 
 
+@pytest.mark.parametrize(
+    "name", ["weight_ih_l0", "weight_hh_l0", "bias_hh_l0", "weight_hr_l0", "p_f_l0"]
+)
+def test_a_weight_of_the_wrong_shape_is_refused(name):
+    layer = PeepholeLSTM(3, 4, proj_size=2, engine="compiled")
+    getattr(layer, name).data = getattr(layer, name).data[..., :1]
+    with pytest.raises(RuntimeError, match="expected a parameter of shape"):
+        layer(torch.randn(5, 2, 3))
+
+
 def test_a_cell_that_cannot_be_compiled():
     equations = replace(
         RNN.equations, step=lambda a_h: a_h.sin(), step_backward=lambda dh, a_h: dh * a_h.cos()

@@ -143,7 +143,7 @@ def test_nan_is_not_hidden_by_its_window():
 @pytest.mark.parametrize("scale", [1e-40, 1e-20, 1, 1e30])
 def test_histogram_equals_numpys(scale):
     values = scale * np.random.default_rng(0).normal(size=1000)
-    found, (counts, edges) = histogram(values), np.histogram(values, 30)
+    found, (counts, edges) = histogram(torch.from_numpy(values)), np.histogram(values, 30)
     np.testing.assert_array_equal(found.counts, counts)
     np.testing.assert_allclose(found.edges, edges)
 

@@ -19,6 +19,7 @@ def run(
     device, dtype = operands.W_hh.device, operands.W_hh.dtype
     autocast = bridge.autocasting(device) and dtype != torch.float64
     _check(operands, device, dtype, autocast)
+    _check_shapes(operands, len(equations.gates))
     name, engine, programs = choose(asked, equations, operands, steps.count)
     dtype = torch.get_autocast_dtype(device.type) if autocast else dtype
     job = Job(equations, steps, asked, recorder, programs, dtype, torch.get_num_threads())
@@ -30,6 +31,20 @@ def run(
         operands = operands.map(Tensor.float)
         output, final, _ = bridge.run(engine, job, operands)
     return name, output.to(dtype), tuple(state.to(dtype) for state in final)
+
+
+def _check_shapes(operands: Operands, gates: int) -> None:
+    """A weight can be given another shape, and a compiled kernel would read past its end."""
+    x, *weights, per_unit, initial = operands
+    inputs, h_size, hidden = x.shape[1], initial[0].shape[1], initial[-1].shape[1]
+    rows, states = gates * hidden, len(initial)
+    expected = [(rows, inputs), (rows, h_size), (rows,), (rows,), (h_size, hidden)]
+    expected += [(hidden,)] * len(per_unit) + [(len(initial[0]), hidden)] * (states - 1)
+    for tensor, shape in zip([*weights, *per_unit, *initial[1:]], expected, strict=True):
+        if tensor is not None and tensor.shape != shape:
+            raise RuntimeError(f"expected a parameter of shape {shape}, got {tuple(tensor.shape)}")
+    if (operands.b_ih is None) != (operands.b_hh is None):
+        raise RuntimeError("expected both bias vectors or neither, got one")
 
 
 def _check(operands: Operands, device: torch.device, dtype: torch.dtype, autocast: bool) -> None:
