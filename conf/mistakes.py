@@ -45,7 +45,9 @@ def unknown_key(key: str, owner: type | None) -> UserError:
     group, _, leaf = key.rpartition(".")
     anywhere = [*GROUPS, *all_keys()]
     here = [field.name for field in fields(owner)] if owner and is_dataclass(owner) else []
-    if key in anywhere and not get_close_matches(leaf, here, cutoff=0.9):
+    if key == "experiment":  # its keys landed under that name
+        return UserError("an experiment's YAML file must start with the line `# @package _global_`")
+    if group and key in anywhere and not get_close_matches(leaf, here, cutoff=0.9):
         return UserError(f"the chosen {group} has no {key}: choose another with {group}=NAME")
     candidates = {
         name.rpartition(".")[2]: name

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import _current_graph_task_id as current_backward_pass
+from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.rnn import PackedSequence
 
 from handgrad.gradients.history import Layer
@@ -38,7 +39,7 @@ class Capture:
         self.layers: list[Layer] = []
         self.recurrent: list[RecurrentCall] = []
         self._calls: Counter[str] = Counter()
-        self._in_backward, self._after_ours = False, False
+        self._in_backward = self._after_ours = self._after_convolution = False
         self._handles = []
         for name, module in model.named_modules():
             if isinstance(module, (*WEIGHTED, *ACTIVATIONS, RecurrentLayer, nn.RNNBase)):
@@ -57,10 +58,11 @@ class Capture:
     def __reduce__(self) -> Any:
         return Capture, (nn.Module(), ())
 
-    @torch.compiler.disable
     def _forward(
         self, name: str, ours: bool, module: nn.Module, args: Any, kwargs: Any, output: Any
     ) -> None:
+        if torch.compiler.is_compiling():  # breaking its graph would change the arithmetic
+            return
         if (
             not (self._handles and torch.is_grad_enabled())
             or current_backward_pass() != -1
@@ -71,7 +73,7 @@ class Capture:
             self.layers, self.recurrent, self._in_backward = [], [], False
             self._calls.clear()
         if not isinstance(module, ACTIVATIONS):  # those belong to whoever owns the layer before
-            self._after_ours = ours
+            self._after_ours, self._after_convolution = ours, hasattr(module, "kernel_size")
         self._calls[name] += 1
         if not self._after_ours or self._calls[name] > MOST_CALLS:
             return
@@ -79,17 +81,19 @@ class Capture:
         if isinstance(module, RecurrentLayer | nn.RNNBase):
             given = dict(zip(("input", "hx"), args, strict=False)) | kwargs
             self._recurrent(
-                RecurrentCall(name, module, given.get("input"), given.get("hx")), output
+                RecurrentCall(name, module, *_copied((given.get("input"), given.get("hx")))), output
             )
         elif torch.is_tensor(output) and output.is_floating_point() and output.numel():
-            self.layers.append(layer := describe(name, module, output.detach()))
+            self.layers.append(
+                layer := describe(name, module, output.detach(), self._after_convolution)
+            )
             if isinstance(module, WEIGHTED):
                 self._on_gradient(
                     output, lambda delta: setattr(layer, "delta", norms([delta]).item())
                 )
 
     def _recurrent(self, call: RecurrentCall, result: Any) -> None:
-        if type(call.layer).forward not in _KNOWN_INTERFACES:
+        if type(call.layer).forward not in _KNOWN_INTERFACES or is_parametrized(call.layer):
             return
         output, final = result
         tensors = [output.data if isinstance(output, PackedSequence) else output]
@@ -99,13 +103,29 @@ class Capture:
         self.recurrent.append(call)
 
     def _on_gradient(self, tensor: Tensor, receive: Callable[[Tensor], None]) -> None:
+        # A view loses its hook when it is edited in place, and the tensor behind it does not.
+        base = tensor._base
+        whole = base is not None and base.numel() == tensor.numel() and base.is_contiguous()
+        watched = base if base is not None and whole and base.grad_fn else tensor
+        layout = None if watched is tensor else (tensor.shape, tensor.stride())
+
         def hook(gradient: Tensor | None) -> None:
             self._in_backward = True
             if gradient is not None:
-                receive(gradient.detach())
+                gradient = gradient.detach()
+                receive(gradient.contiguous().as_strided(*layout) if layout else gradient)
 
-        if tensor.requires_grad:
-            tensor.register_hook(hook)
+        if watched.requires_grad:
+            watched.register_hook(hook)
+
+
+def _copied(value: Any) -> Any:
+    """Safe from a loop that refills its input before the probe."""
+    if isinstance(value, PackedSequence):
+        return value._replace(data=_copied(value.data))
+    if isinstance(value, tuple | list):
+        return tuple(map(_copied, value))
+    return None if value is None else value.detach().clone()
 
 
 _KNOWN_INTERFACES = [kind.forward for kind in (RecurrentLayer, nn.RNN, nn.GRU, nn.LSTM)]

@@ -25,7 +25,7 @@ JUMP, SPIKE = 3, 300  # the loss, and the gradient norm, over their starting val
 DEAD, IDENTICAL = 0.7, 0.5  # shares of a layer's units
 SATURATED, SATURATED_AT_START = 0.8, 0.45  # learning itself saturates a good many values
 SHORT_HORIZON = 0.5  # as a share of the sequence
-STUCK, STALLED, POOR, UNFINISHED = 0.9, 0.75, 0.2, 0.05  # the loss over its starting value
+STALLED, POOR, UNFINISHED = 0.75, 0.2, 0.05  # the loss over its starting value
 UNUSED_INPUT, UNUSED_AT_START = 1, 4  # deviations from chance: on average, and in all
 
 T = TypeVar("T")
@@ -253,13 +253,13 @@ def _exploding_in_time(history: History) -> Finding | None:
 
 
 def _exploding_in_training(history: History) -> Finding | None:
-    """The gradient leaps, and takes the loss with it."""
+    """The gradient leaps, and the loss with it. Below 1, a converged loss may jump harmlessly."""
     for first, point in product(history.points[:1], history.points[1:]):
         evidence = f"the gradient norm rose from {first.peak:.2g} to {point.peak:.2g}"
         if first.loss is None or point.loss is None or first.loss <= 0:
             exploded = point.clipped_peak > SPIKE * first.clipped_peak > 0
         else:
-            exploded = point.loss > JUMP * first.loss and point.peak > JUMP * first.peak
+            exploded = point.loss > max(JUMP * first.loss, 1) and point.peak > JUMP * first.peak
             evidence += f", and the loss from {first.loss:.2g} to {point.loss:.2g}"
         if exploded:
             remedy = smaller_steps(history.probes[0].lr)
@@ -299,7 +299,7 @@ def _vanishing_in_time(history: History) -> Finding | None:
 
     found, left = _episode(history, symptom), _loss_left(history) or 0
     unused = fmean([record.unused or 0 for record in found.shown]) if found else 0
-    if not found or not (left > STUCK or (left > UNFINISHED and unused > UNUSED_INPUT)):
+    if not (found and left > UNFINISHED and unused > UNUSED_INPUT):
         # The horizon may have grown, and yet too late.
         early = list(takewhile(symptom, history.probes))
         found = Episode(early, [record for record in map(symptom, early) if record], True)
@@ -311,8 +311,7 @@ def _vanishing_in_time(history: History) -> Finding | None:
         f"the gradient keeps 1% of its size for only {horizon:.0f} of {record.back[-1]} steps back"
     )
     evidence += f", and the loss is still {left:.0%} of its starting value"
-    if unused >= UNUSED_INPUT:
-        evidence += f"; earlier inputs still predict the error ({unused:.1f} σ)"
+    evidence += f"; earlier inputs still predict the error ({unused:.1f} σ)"
     remedy: tuple[str, ...] = ("start the forget gates open", "model.chrono=true")
     if not record.gated:
         remedy = "use gates that start open", "model=lstm", "model.chrono=true"

@@ -4,6 +4,7 @@ from math import sqrt
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from handgrad.gradients.history import Layer
 from handgrad.gradients.statistics import norms
@@ -32,16 +33,19 @@ LEAST_EXAMPLES = 16  # with fewer, a live ReLU is too often off for all of them
 MOST_COMPARED = 128  # units
 
 
-def describe(name: str, module: nn.Module, output: Tensor) -> Layer:
+def describe(name: str, module: nn.Module, output: Tensor, after_convolution: bool) -> Layer:
     output = output.to(torch.promote_types(output.dtype, torch.float32))
     mean = output.mean()
     std = norms([output - mean]).item() / sqrt(output.numel())
     layer = Layer(name, type(module).__name__, mean.item(), std)
     if isinstance(module, WEIGHTED):
-        W = module.weight.detach().flatten(1)
-        layer.gain, layer.identical = norms([W]).item() / sqrt(len(W)), identical_share(W)
-    elif isinstance(module, RELUS):
-        layer.dead = dead_share(output.movedim(1, -1) if output.dim() > 3 else output)
+        layer.gain = 0.0
+        if not is_parametrized(module):  # reading such a weight runs code, which may keep state
+            W = module.weight.detach().flatten(1)
+            layer.gain, layer.identical = norms([W]).item() / sqrt(len(W)), identical_share(W)
+    elif isinstance(module, RELUS) and output.dim() > 1:
+        channels_first = output.dim() > 3 or after_convolution
+        layer.dead = dead_share(output.movedim(1, -1) if channels_first else output)
     elif isinstance(module, SIGMOIDS + TANHS):
         layer.saturated = saturated_share(output, is_sigmoid=isinstance(module, SIGMOIDS))
     return layer

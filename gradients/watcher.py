@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from handgrad.errors import UserError, require_positive
 from handgrad.gradients import through_time
@@ -95,6 +95,8 @@ class GradientWatcher:
     @torch.no_grad()
     def observe(self, loss: Tensor | None = None, may_be_last: bool = False) -> None:
         """With `may_be_last`, this step gets histograms if no other follows it."""
+        if self._unfinished and isinstance(self.optimizer, LBFGS):
+            return  # a trial point within the same step
         self._finish_step()  # a loss scaler may have skipped the optimizer, and its hook
         gradients = {p: gradient for p in self._stepped() if (gradient := p.grad) is not None}
         if not gradients:

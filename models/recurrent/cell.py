@@ -33,7 +33,7 @@ class RecurrentCell(RecurrentModule):
         self.reset_parameters()
 
     def forward(self, input: Tensor, hx: State | None = None) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(RecurrentCell.forward)(self, input, hx)
         given = () if hx is None else hx if isinstance(hx, tuple | list) else (hx,)
         for tensor in (input, *given):

@@ -81,7 +81,7 @@ class RecurrentLayer(RecurrentModule):
         """Nothing to do: only cuDNN wants its weights in one block of memory."""
 
     def forward(self, input: Tensor | PackedSequence, hx: State | None = None) -> tuple[Any, Any]:
-        if torch.compiler.is_compiling():  # stay out of the graph, as torch.nn's layers do
+        if torch.compiler.is_dynamo_compiling():  # stay out of the graph, as torch.nn's layers do
             return torch.compiler.disable(RecurrentLayer.forward)(self, input, hx)
         if isinstance(input, PackedSequence):
             output, final = self._packed(input, hx)

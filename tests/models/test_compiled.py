@@ -198,6 +198,14 @@ def test_a_weight_of_the_wrong_shape_is_refused(name):
         layer(torch.randn(5, 2, 3))
 
 
+def test_a_change_of_dtype_before_backward_is_refused():
+    layer = GRU(3, 4, engine="compiled")
+    output, _ = layer(torch.randn(5, 2, 3))
+    layer.half()
+    with pytest.raises(RuntimeError, match="dtype changed"):
+        output.sum().backward()
+
+
 def test_a_cell_that_cannot_be_compiled():
     equations = replace(
         RNN.equations, step=lambda a_h: a_h.sin(), step_backward=lambda dh, a_h: dh * a_h.cos()

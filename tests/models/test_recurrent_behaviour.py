@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
@@ -158,6 +159,15 @@ def test_activation_checkpointing_and_parametrised_weights(engine):
     assert_same_use(
         lambda layer, x: checkpoint(layer, x, use_reentrant=False), layers, leaf(5, 2, 3)
     )
+
+
+@pytest.mark.parametrize(
+    "capture", [lambda m, x: torch.export.export(m, (x,)).module(), lambda m, x: make_fx(m)(x)]
+)
+def test_captured_graphs_compute_the_layer(capture):
+    ours, theirs = twins(LSTM, 3, 4, engine="auto")
+    graph, x = capture(Using(ours, lambda layer, x: layer(x)[0]), leaf(5, 2, 3)), leaf(5, 2, 3)
+    torch.testing.assert_close(graph(x), theirs(x)[0])
 
 
 def gradient_penalty(layer, x):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 from torch.utils.tensorboard import SummaryWriter
@@ -186,6 +187,50 @@ def test_a_watched_model_can_be_copied_and_pickled():
     for copy in (deepcopy(model), pickle.loads(pickle.dumps(model))):
         copy(torch.ones(2))
     assert watcher._capture.layers == []
+
+
+def test_spectral_norm_is_not_advanced():
+    models = [nn.Sequential(spectral_norm(nn.Linear(8, 64)), nn.ReLU(), nn.Linear(64, 1))]
+    models.append(deepcopy(models[0]))
+    watch(models[0], lambda model: model(torch.ones(2, 8)).sum(), board=False)
+    models[1](torch.ones(2, 8))
+    torch.testing.assert_close(*(list(model.buffers()) for model in models), atol=0, rtol=0)
+
+
+def test_channels_of_a_1d_convolution_and_outputs_edited_in_place():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.relu = nn.Conv1d(2, 10, 1), nn.ReLU(inplace=True)
+            self.conv.bias.data[:] = torch.tensor([-100.0] * 9 + [100])
+            self.linear, self.rnn = nn.Linear(7, 1), halving(batch_first=True)
+
+        def forward(self, x):
+            x = self.linear(self.relu(self.conv(x))).mul_(0.01)
+            return self.rnn(x)[0].mul_(2)[:, -1].sum()
+
+    (probe,) = watch(Model(), lambda model: model(torch.randn(8, 2, 7)), board=False).probes
+    assert probe.layers[1].dead == pytest.approx(0.9)
+    assert probe.layers[2].delta > 0
+    assert probe.through_time[0].norms["h"][:2] == pytest.approx([2 * 2**0.5, 2**0.5])
+
+
+def test_lbfgs_steps_count_once_and_a_whole_graph_still_compiles():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(8, 4)
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4)
+    watcher = GradientWatcher(model, optimizer, total_steps=3)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := compiled(x).square().mean()).backward()
+        watcher.observe(loss)
+        return loss
+
+    for _ in range(3):
+        optimizer.step(closure)
+    watcher.close()
+    assert [point.step for point in watcher.history.points] == [0, 1, 2]
 
 
 def test_filter():

@@ -41,6 +41,8 @@ def backward(
     x_needs_gradient: bool,
 ) -> Operands:
     x, W_ih, W_hh, b_ih, _, W_hr, per_unit, initial = operands
+    if any(W is not None and W.dtype != kept[0].dtype for W in operands.flat()):
+        raise RuntimeError("a weight's dtype changed between the forward and the backward pass")
     sizes = _sizes(job, operands)
     place, _ = _prepared(job.programs, sizes, job.threads, True, x_needs_gradient, False)
     if d_output is not None and d_output.stride(1) != 1:
@@ -110,7 +112,7 @@ def _run(
     """`tensors` are in the order of the last fields of `Call`, and then of the first lists."""
     assert job.programs is not None
     steps, size = job.steps, sizes.bits // 8
-    dense = [None if tensor is None else tensor.contiguous() for tensor in tensors]
+    dense = [None if tensor is None else tensor.contiguous().resolve_neg() for tensor in tensors]
     addresses = [0 if tensor is None else tensor.data_ptr() // size for tensor in dense]
     rows = (0, 0) if output is None else (output.data_ptr() // size, output.stride(0))
     for alone in (False, True):  # again alone, if OpenMP would not start a whole team
