@@ -89,7 +89,12 @@ def test_fault(case, seed):
     kind, words = case[0], [*case[1].split(), f"seed={seed}"]
     ill = run(words)
     assert kind in [finding.kind for finding in ill.findings], ill.findings
-    cured = run([*words, *ill.findings[0].overrides])
+    words += ill.findings[0].overrides
+    cured = run(words)
+    assert not {found.kind for found in cured.findings} & {found.kind for found in ill.findings}
+    if cured.findings:  # a plain RNN that no longer explodes can still forget
+        assert "model=rnn" in words
+        cured = run([*words, *cured.findings[0].overrides])
     assert cured.findings == []
     assert cured.accuracy > ill.accuracy + 0.01
     assert (ill.accuracy > 0.5) == (case in MILD)
