@@ -27,9 +27,7 @@ class RecurrentCall:
     layer: Any
     input: Tensor | PackedSequence
     hx: Any
-    gradients: dict[int, Tensor] = field(
-        default_factory=dict
-    )  # of the output, then the final states
+    gradients: dict[int, Tensor] = field(default_factory=dict)  # the output's, then the states'
 
 
 class Capture:

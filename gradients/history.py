@@ -14,7 +14,6 @@ class Point:
 
     step: int
     peak: float  # the largest total gradient norm
-    typical: float  # their geometric mean
     clipped_peak: float  # the largest after clipping
     loss: float | None  # the mean, if it is known
     first_non_finite: tuple[int, str] | None = None  # a step, and where

@@ -68,10 +68,8 @@ class GradientWatcher:
         self._names: dict[Tensor, str] = {
             parameter: name for name, parameter in model.named_parameters()
         }
-        self._points, self._probes = (
-            Cadence(points, total_steps, full=5000),
-            Cadence(probes, total_steps, full=2000),
-        )
+        self._points = Cadence(points, total_steps, full=5000)
+        self._probes = Cadence(probes, total_steps, full=2000)
         self._groups = 0
         self._parameters: list[Tensor] = []
         self._window = Window(skips_overflows=scaler is not None)

@@ -1,6 +1,6 @@
 """Every step's gradient norms, summed up now and then so that no spike is lost."""
 
-from math import ceil, exp, hypot, inf, isfinite, log
+from math import ceil, hypot, isfinite
 from typing import NamedTuple
 
 from torch import Tensor
@@ -50,7 +50,7 @@ class Window:
     def _start(self) -> None:
         self.peaks: dict[str, float] = {}
         self._steps = self._clipped_steps = 0
-        self._peak = self._clipped_peak = self._log_sum = 0.0
+        self._peak = self._clipped_peak = 0.0
         self._loss_sum: float | None = None
         self._first_non_finite: tuple[int, str] | None = None
 
@@ -85,7 +85,6 @@ class Window:
             )
             self._steps += 1
             self._clipped_steps += clipped < total * (1 - 1e-5)
-            self._log_sum += log(total) if total else -inf
             if loss is not None:
                 self._loss_sum = (self._loss_sum or 0.0) + loss.item()
         self._waiting.clear()
@@ -97,8 +96,7 @@ class Window:
         if not self._steps:
             return None
         loss = None if self._loss_sum is None else self._loss_sum / self._steps
-        typical = exp(self._log_sum / self._steps)
-        point = Point(step, self._peak, typical, self._clipped_peak, loss, self._first_non_finite)
+        point = Point(step, self._peak, self._clipped_peak, loss, self._first_non_finite)
         result = point, self.peaks, self._clipped_steps / self._steps
         self._start()
         return result

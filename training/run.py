@@ -61,22 +61,15 @@ class Run:
         files.write_yaml(folder / files.CONFIG, settings)
         logger = RunLogger(folder)
         names = (self.task.metric_name, "loss")
-        shown = {f"test/{n}": f"test/{n}" for n in names} | {
-            f"val/{n}": f"best/val_{n}" for n in names
-        }
+        shown = {f"test/{name}": f"test/{name}" for name in names}  # each result's tag
+        shown |= {f"val/{name}": f"best/val_{name}" for name in names}
         logger.log_settings(settings | {"parameters": self.parameters}, shown.values(), swept)
         trainer = self._trainer(folder, logger, settings)
 
         self._train(trainer, folder)
-        training = {
-            k: float(v)
-            for k, v in trainer.callback_metrics.items()
-            if k in {f"train/{n}" for n in names}
-        }
-        training |= {
-            "train/seconds": self._stopwatch.seconds,
-            "train/epochs": trainer.current_epoch,
-        }
+        training = {f"train/{n}": trainer.callback_metrics[f"train/{n}"].item() for n in names}
+        training["train/seconds"] = self._stopwatch.seconds
+        training["train/epochs"] = trainer.current_epoch
 
         best = torch.load(folder / files.CHECKPOINTS / "best.ckpt", "cpu", weights_only=True)
         self.task.load_state_dict(best["state_dict"])
