@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from handgrad.conf.schema import Config, GradientsConfig, OptimizerConfig, TrainerConfig
-from handgrad.models.sequence import AsSequence, SequenceModel
+from handgrad.models.reading import AsSequence
+from handgrad.models.sequence import SequenceModel
 from handgrad.training.progress import Stopwatch
 from handgrad.training.run import Run
 
@@ -110,8 +111,8 @@ def _usual_seconds(name: str, run: Run) -> float:
     """On the same training and validation images as `run`."""
     loaders = []
     for part in ("train", "val"):
-        x, y = (tensor.cpu() for tensor in run.data.parts[part])
-        images = (x * run.data.std + run.data.mean).round().byte()[:, 0]
+        examples: Any = run.data.parts[part]
+        images, y = examples.x[examples.rows, 0].cpu(), examples.y[examples.rows].cpu()
         loaders.append(DataLoader(_UsualDataset(images, y), BATCH, shuffle=part == "train"))
     with TemporaryDirectory() as folder:
         trainer = Trainer(

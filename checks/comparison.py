@@ -1,13 +1,10 @@
 """One layer under one engine, against torch.nn in float64 and against finite differences."""
 
 import inspect
-import pkgutil
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 from time import perf_counter
 from traceback import extract_tb
@@ -21,6 +18,7 @@ from handgrad.checks.first_difference import Difference, first_difference
 from handgrad.checks.options import Options
 from handgrad.checks.subject import Subject, Trial, errors
 from handgrad.errors import UserError, unknown
+from handgrad.models.building import import_class
 from handgrad.models.recurrent import engines
 from handgrad.models.recurrent.module import RecurrentModule
 
@@ -53,21 +51,7 @@ def find(name: str) -> type[nn.Module] | None:
         return recurrent.CLASSES.get(name)
     if "." not in name and ":" not in name:
         raise unknown("layer", name, NAMES)
-    path = name
-    folder = Path.cwd()
-    if ".py:" in name:
-        file, _, attribute = name.rpartition(":")
-        folder, path = Path(file).resolve().parent, f"{Path(file).stem}:{attribute}"
-    sys.path.insert(0, str(folder))
-    try:
-        kind = pkgutil.resolve_name(path)
-    except Exception as error:  # importing runs the user's code
-        raise UserError(f"cannot load {name}, given as MODULE:CLASS: {error}") from error
-    finally:
-        sys.path.remove(str(folder))
-    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
-        raise UserError(f"{name} is not a subclass of torch.nn.Module")
-    return kind
+    return import_class(name)
 
 
 def engines_of(name: str, asked: list[str] | None, options: Options) -> Sequence[str | None]:

@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -65,11 +66,24 @@ def checked(config: DictConfig) -> Config:
     refuse_added_keys(config)
     for group in ("model", "data"):
         if not isinstance(config.get(group), DictConfig) or "name" not in config[group]:
+            if isinstance(config.get(group), DictConfig):
+                raise UserError(
+                    f"the {group}'s YAML file has no `name:`, such as `name: my_file:MyNet`"
+                )
             raise UserError(f"no {group} is chosen: add {group}=NAME, from `handgrad list`")
+    if OmegaConf.is_missing(config.data, "path"):
+        raise UserError(f"data={config.data.name} reads your own data: add data.path=...")
     values = cast(
         dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     )
-    groups: dict[str, Any] = {
-        name: OmegaConf.to_object(config[name]) for name in ("optimizer", "trainer", "gradients")
-    }
-    return Config(**values | groups)
+    for key in ("path", "root"):  # so that the run finds its data from any folder
+        if values["data"].get(key):
+            values["data"][key] = str(Path(values["data"][key]).expanduser().absolute())
+    return Config.from_plain(values)
+
+
+def config_folders() -> list[Path]:
+    """Those given with --config-dir, where the user's classes may lie beside their YAML files."""
+    sources = HydraConfig.get().runtime.config_sources
+    folders = [Path(source.path) for source in sources if source.provider == "command-line"]
+    return [place for folder in folders for place in (folder, folder / "model")]

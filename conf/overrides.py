@@ -12,8 +12,9 @@ from hydra.types import RunMode
 
 from handgrad.errors import UserError
 
-PATH_KEYS = ("run_dir", "data.root")
-TEXT_KEYS = (*PATH_KEYS, "name", "gradients.include")
+PATH_KEYS = ("run_dir", "data.root", "data.path")
+TEXT_KEYS = (*PATH_KEYS, "name", "gradients.include", "data.target", "data.text", "data.time")
+LIST_KEYS = ("data.ignore", "data.categories", "data.columns")
 SWEEP_FLAGS = ("-m", "--multirun")
 FLAGS = (*SWEEP_FLAGS, "-h", "--help", "--hydra-help", "--resolve", "-i", "--info")
 VALUE_FLAGS = ("-c", "--cfg", "-p", "--package", "-cd", "--config-dir", "-cn", "--config-name")
@@ -41,6 +42,10 @@ def _protect(word: str, sweep: bool) -> str:
     prefixed_key, _, value = word.partition("=")
     key = prefixed_key.lstrip("+")
     already_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    if key in LIST_KEYS and value != "null" and not re.search("['\"]|\\],\\[", value):
+        names = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+        quoted = (_quoted(name.strip()) for name in names.split(",") if name.strip())
+        return f"{prefixed_key}=[{','.join(quoted)}]"
     if key not in TEXT_KEYS or "=" not in word or value == "null" or already_quoted:
         return word
     several = sweep and key != "run_dir" and not Path(value).expanduser().exists()

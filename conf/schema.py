@@ -1,5 +1,6 @@
 """Every setting, with its type and default. The YAML files beside this one change a few each."""
 
+from copy import deepcopy
 from dataclasses import dataclass, field
 from math import isfinite
 from typing import Any
@@ -27,6 +28,8 @@ class FeedForwardConfig(ModelConfig):
 @dataclass
 class MLPConfig(FeedForwardConfig):
     residual: bool = False  # each hidden layer that keeps the width adds its input
+    window: int | None = None  # of a sequence, read only this many last steps
+    embedding_size: int = 32  # for tokens
 
 
 @dataclass
@@ -42,6 +45,7 @@ class RecurrentConfig(ModelConfig):
     num_layers: int = 1
     bidirectional: bool = False
     read: str = "rows"  # how an image becomes a sequence: rows, pixels
+    embedding_size: int = 32  # for tokens
     initial_state: str = "zero"  # zero, learned
     orthogonal: float | None = None  # start each recurrent matrix orthogonal, with this gain
 
@@ -63,16 +67,82 @@ class LSTMConfig(GRUConfig):
 
 
 @dataclass
-class DataConfig:
+class BatchingConfig:
     name: str = "???"
-    batch_size: int = 128
-    val_fraction: float = 0.1  # the share of the training set held out for validation
+    batch_size: int = 128  # for each device
+    num_workers: int = 0  # processes that make batches; they help only with large images
+    val_fraction: float = 0.1  # the share held out for validation
+
+
+@dataclass
+class DataConfig(BatchingConfig):
     split_seed: int = 0  # apart from `seed`, so that runs share their validation set
 
 
 @dataclass
-class IdxConfig(DataConfig):
+class ImagesConfig(DataConfig):
+    shift: float = 0.0  # distort training images by up to this many pixels,
+    rotate: float = 0.0  # degrees,
+    zoom: float = 0.0  # and share of their size
+    flip: bool = False  # and mirror half of them
+
+
+@dataclass
+class IdxConfig(ImagesConfig):
     root: str | None = None  # the folder with the four idx files; without it, they are downloaded
+
+
+@dataclass
+class OwnData:
+    path: str = "???"
+    test_fraction: float = 0.2
+
+
+@dataclass
+class ImageFolderConfig(OwnData, ImagesConfig):
+    size: int = 32  # every image is stretched to size × size
+
+
+@dataclass
+class ArraysConfig(OwnData, ImagesConfig):
+    task: str = "auto"  # auto, classification, regression
+
+
+@dataclass
+class TextConfig(OwnData, BatchingConfig):
+    val_fraction: float = 0.05
+    test_fraction: float = 0.1
+    encoding: str = "utf-8"
+    level: str = "characters"  # characters, words
+    vocabulary: int = 10_000  # the commonest tokens; the rest share one
+    steps: int = 64  # how far back the gradient goes
+
+
+@dataclass
+class ColumnsConfig(OwnData):
+    target: str | None = None
+    ignore: list[str] = field(default_factory=list)
+    encoding: str = "utf-8"
+    decimal: str | None = None  # point, comma; needed only where the file does not show it
+    date_order: str | None = None  # dmy, mdy; likewise
+
+
+@dataclass
+class TableConfig(ColumnsConfig, DataConfig):
+    task: str = "auto"  # auto, classification, regression
+    categories: list[str] = field(default_factory=list)  # columns whose numbers are only labels
+    text: str | None = None  # the column to read as a sequence
+    level: str = "words"
+    vocabulary: int = 10_000
+    max_length: int = 512  # the tokens of a text that are read
+
+
+@dataclass
+class SeriesConfig(ColumnsConfig, BatchingConfig):
+    horizon: int = 1  # the steps to forecast
+    window: int | None = None  # the steps to read: 96, or fewer for a short series
+    time: str | None = None  # the column that orders the rows
+    columns: list[str] = field(default_factory=list)  # the inputs; otherwise those that help
 
 
 @dataclass
@@ -100,7 +170,9 @@ class TrainerConfig:
     gradient_clip_val: float | None = None
     gradient_clip_algorithm: str = "norm"  # norm, value
     accumulate_grad_batches: int = 1
-    monitor: str = "val/loss"  # what picks the best checkpoint: val/loss, val/acc
+    monitor: str = (
+        "val/loss"  # what picks the best checkpoint: val/loss, or a metric such as val/acc
+    )
     patience: int | None = None  # stop after this many epochs without a better `monitor`
 
     def __post_init__(self) -> None:
@@ -143,6 +215,17 @@ class Config:
     def __post_init__(self) -> None:
         _require_between("seed", self.seed, 0, 2**32)
 
+    @staticmethod
+    def from_plain(values: dict[str, Any]) -> "Config":
+        """The way back from `asdict`."""
+        kinds = {
+            "optimizer": OptimizerConfig,
+            "trainer": TrainerConfig,
+            "gradients": GradientsConfig,
+        }
+        plain = deepcopy(values)
+        return Config(**plain | {group: kind(**plain[group]) for group, kind in kinds.items()})
+
 
 SCHEMAS: dict[str, dict[str, type]] = {
     "model": {
@@ -152,7 +235,16 @@ SCHEMAS: dict[str, dict[str, type]] = {
         "gru": GRUConfig,
         "lstm": LSTMConfig,
     },
-    "data": {"data": DataConfig, "idx": IdxConfig},
+    "data": {
+        "data": DataConfig,
+        "images": ImagesConfig,
+        "idx": IdxConfig,
+        "text": TextConfig,
+        "table": TableConfig,
+        "series": SeriesConfig,
+        "arrays": ArraysConfig,
+        "image_folder": ImageFolderConfig,
+    },
 }
 """A YAML file in one of these groups takes a schema with `defaults: [/schema/NAME@_here_]`."""
 

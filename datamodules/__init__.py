@@ -1,5 +1,6 @@
-"""LightningDataModules. Each states the shape of its examples and its kind of task."""
+"""LightningDataModules. Each states the form of its examples and its kind of task."""
 
-from handgrad.datamodules.tensors import DATA, Examples, TensorData
+from handgrad.datamodules.base import DATA, Data
+from handgrad.datamodules.tensors import Examples, TensorData
 
-__all__ = ["DATA", "Examples", "TensorData"]
+__all__ = ["DATA", "Data", "Examples", "TensorData"]

@@ -1,30 +1,77 @@
 """Batches cut from whole tensors, which is many times faster than fetching example by example."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
+
+from handgrad.datamodules.augmentation import Distortion
+from handgrad.storage.parts import Batch, Part, masked
 
 
+@dataclass
 class Batches:
-    """`order()` gives each pass's order of examples. Without it they come as they are."""
+    """`epoch()` seeds a training pass: its order, and its distortions. Nothing else is random.
 
-    def __init__(
-        self, x: Tensor, y: Tensor, size: int, order: Callable[[], Tensor] | None = None
-    ) -> None:
-        self.x, self.y, self.order = x, y, order
-        self.edges = [*range(0, len(x), size), len(x)]
-        if size > 1 and len(x) > size and len(x) % size == 1:
-            del self.edges[-2]  # batch norm cannot train on one example: it joins the batch before
+    `size` counts the examples of all `ranks` processes together.
+    """
+
+    part: Part
+    size: int
+    epoch: Callable[[], tuple[int, int]] | None = None
+    distortion: Distortion | None = None
+    workers: int = 0
+    rank: int = 0
+    ranks: int = 1
+
+    def __post_init__(self) -> None:
+        count = len(self.part.order(self.size, None))
+        self._edges = [*range(0, count, self.size), count]
+        if self.size > 1 and count > self.size and count % self.size == 1:
+            del self._edges[-2]  # batch norm cannot train on one example: it joins the batch before
 
     def __len__(self) -> int:
-        return len(self.edges) - 1
+        return len(self._edges) - 1
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        order = self.order().to(self.x.device) if self.order else None
-        for start, end in pairwise(self.edges):
-            if order is None:
-                yield self.x[start:end], self.y[start:end]
-            else:
-                chosen = order[start:end]
-                yield self.x.index_select(0, chosen), self.y.index_select(0, chosen)
+    def __iter__(self) -> Iterator[Batch]:
+        seed = self.epoch() if self.epoch else None
+        order = self.part.order(self.size, np.random.default_rng(seed) if seed else None)
+        jobs = (
+            (order[start:end], seed and (*seed, start + 1)) for start, end in pairwise(self._edges)
+        )
+        maker: Any = _Maker(self.part, self.distortion, self.rank, self.ranks)
+        if not self.workers:
+            return map(maker.__getitem__, jobs)
+        own = torch.Generator()  # a DataLoader would draw from the generator that dropout uses
+        plain = ((rows.numpy(), key) for rows, key in jobs)
+        return iter(DataLoader(maker, None, sampler=plain, num_workers=self.workers, generator=own))
+
+
+@dataclass
+class _Maker:
+    part: Part
+    distortion: Distortion | None
+    rank: int
+    ranks: int
+
+    def __getitem__(self, job: tuple[Tensor | np.ndarray, tuple[int, ...] | None]) -> Batch:
+        rows, seed = torch.as_tensor(job[0]), job[1]
+        if self.ranks == 1:
+            mine = slice(None)
+            x, *others, y = self.part.take(rows)
+        else:  # where the batch runs short, a process repeats examples, and those do not count
+            places = torch.arange(
+                self.rank, max(len(rows), 2 * self.ranks), self.ranks, device=rows.device
+            )
+            mine = places % len(rows)  # type: ignore[assignment]
+            x, *others, y = self.part.take(rows[mine])
+            y = masked(y, places >= len(rows))
+        if self.distortion and seed:
+            matrices = self.distortion.draw(len(rows), x, np.random.default_rng(seed))
+            x = self.distortion.apply(x, matrices[mine])
+        return x, *others, y

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
-from handgrad.datamodules.tensors import DATA, Examples, TensorData
+from handgrad.datamodules.base import DATA
+from handgrad.datamodules.splits import hold_out
+from handgrad.datamodules.tensors import Examples, TensorData
 
 
 @DATA.register("digits")
@@ -12,6 +15,7 @@ def digits(**options: Any) -> TensorData:
     from sklearn.datasets import load_digits
 
     bunch = load_digits()
-    everything = Examples(torch.from_numpy(bunch.images)[:, None], torch.from_numpy(bunch.target))
-    train, test = everything.split(0.2, seed=0)  # no setting moves the test set
-    return TensorData(train, test, [str(digit) for digit in bunch.target_names], **options)
+    x, y = torch.from_numpy(bunch.images)[:, None].byte(), torch.from_numpy(bunch.target)
+    parts = hold_out(np.arange(len(x)), 0.2, 0, "test_fraction")  # no setting moves the test set
+    train, test = (Examples(x[rows], y[rows]) for rows in parts)
+    return TensorData(train, test, list("0123456789"), white=16, **options)

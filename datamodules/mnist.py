@@ -9,7 +9,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from handgrad.datamodules import idx
-from handgrad.datamodules.tensors import DATA, Examples, TensorData
+from handgrad.datamodules.base import DATA
+from handgrad.datamodules.tensors import Examples, TensorData
 from handgrad.errors import UserError
 from handgrad.storage.folders import cache_folder
 
@@ -37,7 +38,7 @@ def load(name: str, root: str | None = None, **options: Any) -> TensorData:
     train, test = _examples(*paths[:2]), _examples(*paths[2:])
     if train.x.shape[1:] != test.x.shape[1:]:
         raise UserError(f"{paths[0]} and {paths[2]} hold images of different sizes: get them again")
-    return TensorData(train, test, CLASSES[name], **options)
+    return TensorData(train, test, CLASSES[name], white=255, **options)
 
 
 def download(name: str, folder: Path) -> None:

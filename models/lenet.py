@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from handgrad.errors import UserError, choose, require_positive
+from handgrad.models.form import Form, Shape
 from handgrad.models.initialisation import initialise_
 from handgrad.models.layers import ACTIVATIONS, POOLINGS, BatchNorm, Conv2d
 from handgrad.models.mlp import MLP
-from handgrad.models.registry import MODELS, Shape
+from handgrad.models.registry import MODELS
 
 LENET5_SIDE = 32  # the image size that LeNet-5 was drawn for
 SMALLEST_SIDE = 28  # padding makes this 32; `model=lenet` enlarges anything smaller
@@ -82,16 +83,15 @@ class LeNet(nn.Module):
 
 
 @MODELS.register("lenet")
-def build(input_shape: Shape, output_size: int, **options: Any) -> nn.Module:
-    if len(input_shape) != 3:
-        raise UserError(
-            f"lenet needs images (channels, height, width), and this data's shape is "
-            f"{input_shape}: try model=mlp"
-        )
-    colours, *sides = input_shape
-    if min(sides) >= SMALLEST_SIDE:
-        return LeNet(input_shape, output_size, **options)
-    height, width = (side * SMALLEST_SIDE // min(sides) for side in sides)
-    enlarge = nn.Upsample((height, width), mode="bilinear")
-    lenet = LeNet((colours, height, width), output_size, **options)
-    return nn.Sequential(OrderedDict(enlarge=enlarge, lenet=lenet))
+def build(form: Form, **options: Any) -> nn.Module:
+    if len(form.input_shape) == 1 or form.padded or form.every_step:
+        raise UserError("lenet needs images, with one target each: try model=mlp or model=lstm")
+    stages: OrderedDict[str, nn.Module] = OrderedDict()
+    colours, height, width = (1, *form.input_shape)[-3:]
+    if len(form.input_shape) == 2:
+        stages["grey"] = nn.Unflatten(1, (1, height))
+    if (side := min(height, width)) < SMALLEST_SIDE:
+        height, width = height * SMALLEST_SIDE // side, width * SMALLEST_SIDE // side
+        stages["enlarge"] = nn.Upsample((height, width), mode="bilinear")
+    stages["lenet"] = LeNet((colours, height, width), form.output_size, **options)
+    return nn.Sequential(stages) if len(stages) > 1 else stages["lenet"]

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from math import prod
-from typing import Any
 
 from torch import Tensor, nn
 
 from handgrad.errors import UserError, choose, require_positive
 from handgrad.models.initialisation import initialise_
 from handgrad.models.layers import ACTIVATIONS, BatchNorm, Dropout, Linear
-from handgrad.models.registry import MODELS, Shape
 
 
 class HiddenLayer(nn.Module):
@@ -85,8 +82,3 @@ class MLP(nn.Module):
         for layer in self.hidden:
             a = layer(a)
         return self.output(a)  # (batch, output): class scores or predicted values
-
-
-@MODELS.register("mlp")
-def build(input_shape: Shape, output_size: int, **options: Any) -> MLP:
-    return MLP(prod(input_shape), output_size=output_size, **options)

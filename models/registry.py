@@ -10,9 +10,6 @@ from torch import nn
 
 from handgrad.errors import UserError, choose
 
-Shape = tuple[int, ...]
-"""The shape of one example: (features,), (steps, features) or (channels, height, width)."""
-
 T = TypeVar("T")
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 
@@ -31,18 +28,22 @@ class Registry(Generic[T]):
 
         return add
 
-    def build(self, name: str, **options: Any) -> T:
+    def find(self, name: str) -> Callable[..., T]:
         for module in pkgutil.iter_modules(importlib.import_module(self.package).__path__):
             importlib.import_module(f"{self.package}.{module.name}")
-        builder = choose(self.kind, name, self.builders)
-        try:
-            inspect.signature(builder).bind(**options)
-        except TypeError as error:
-            raise UserError(
-                f"the settings of {self.kind} {name!r} do not fit it: {error}"
-            ) from None
-        return builder(**options)
+        return choose(self.kind, name, self.builders)
+
+    def build(self, name: str, **options: Any) -> T:
+        return call(f"{self.kind} {name!r}", self.find(name), options)
+
+
+def call(what: str, builder: Callable[..., T], options: dict[str, Any]) -> T:
+    try:
+        inspect.signature(builder).bind(**options)
+    except TypeError as error:
+        raise UserError(f"the settings of {what} do not fit it: {error}") from None
+    return builder(**options)
 
 
 MODELS: Registry[nn.Module] = Registry("model", "handgrad.models")
-"""Each builder takes `input_shape`, `output_size` and the keys of its YAML file."""
+"""Each builder takes the keys of its YAML file, and the data's `form` or any of its fields."""

@@ -1,64 +1,72 @@
-"""A recurrent layer that reads a whole sequence, with a linear output: y = W′ h."""
+"""A recurrent layer with a linear output, y = W′ h, after the last step or at every step."""
 
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from handgrad.errors import UserError, choose, unknown
+from handgrad.errors import UserError, choose
+from handgrad.models.form import Form
 from handgrad.models.layers import Linear
+from handgrad.models.reading import reader_for
 from handgrad.models.recurrent.conversion import revert
 from handgrad.models.recurrent.gru import GRU
 from handgrad.models.recurrent.initialisation import chrono_, forget_bias_, orthogonal_
 from handgrad.models.recurrent.layer import RecurrentLayer
 from handgrad.models.recurrent.lstm import LSTM
+from handgrad.models.recurrent.module import State
 from handgrad.models.recurrent.peephole import PeepholeLSTM
 from handgrad.models.recurrent.rnn import RNN
-from handgrad.models.registry import MODELS, Shape
-
-
-class AsSequence(nn.Module):
-    """Reads an image by rows or by pixels, and a vector one number at a time."""
-
-    def __init__(self, read: str = "rows") -> None:
-        super().__init__()
-        if read not in ("rows", "pixels"):
-            raise unknown("way to read an image", read, ("rows", "pixels"))
-        self.read = read
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dim() == 4:
-            x = x.permute(0, 2, 3, 1)  # (batch, height, width, channels)
-            return x.flatten(2) if self.read == "rows" else x.flatten(1, 2)
-        return x if x.dim() == 3 else x[:, :, None]  # (batch, time, features)
+from handgrad.models.registry import MODELS
 
 
 class SequenceModel(nn.Module):
     """`recurrent` is any batch-first layer with torch.nn's interface."""
 
     def __init__(
-        self, reader: AsSequence, recurrent: Any, output_size: int, engine: str = "auto"
-    ) -> None:
+        self, reader: nn.Module, recurrent: Any, output_size: int, every_step: bool = False,
+        engine: str = "auto",
+    ) -> None:  # fmt: skip
         super().__init__()
-        self.reader, self.recurrent = reader, recurrent
+        self.reader, self.recurrent, self.every_step = reader, recurrent, every_step
         self.directions = 2 if recurrent.bidirectional else 1
         h_size = recurrent.proj_size or recurrent.hidden_size
         self.output = Linear(self.directions * h_size, output_size, engine=engine)
 
-    def forward(self, x: Tensor) -> Tensor:
-        _, final = self.recurrent(self.reader(x))
-        h = final[0] if isinstance(final, tuple) else final  # (layers · directions, batch, hidden)
-        h = torch.cat(tuple(h[-self.directions :]), dim=1)  # the top layer, having read everything
-        return self.output(h)  # (batch, output)
+    def forward(
+        self, x: Tensor, lengths: Tensor | None = None, side: Tensor | None = None
+    ) -> Tensor:
+        return self.carry(x, None, lengths, side)[0]
+
+    def carry(
+        self, x: Tensor, state: State | None, lengths: Tensor | None = None,
+        side: Tensor | None = None,
+    ) -> tuple[Tensor, State]:  # fmt: skip
+        """The output, and the state to go on from."""
+        x = self.reader(x, side)  # (batch, time, features)
+        if lengths is None:
+            h, state = self.recurrent(x, state)
+        else:
+            packed = pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
+            h, state = self.recurrent(packed, state)
+            if self.every_step:
+                h, _ = pad_packed_sequence(h, batch_first=True, total_length=x.shape[1])
+        if not self.every_step:  # the top layer's h, having read everything
+            final = (
+                state[0] if isinstance(state, tuple) else state
+            )  # (layers · directions, batch, ·)
+            h = torch.cat([final[place] for place in range(-self.directions, 0)], dim=1)
+        return self.output(h), state  # (batch, [time,] output)
 
 
 def build(
     kind: type[RecurrentLayer],
-    input_shape: Shape,
-    output_size: int,
+    form: Form,
     *,
     read: str = "rows",
+    embedding_size: int = 32,
     initial_state: str = "zero",
     orthogonal: float | None = None,
     forget_bias: float | None = None,
@@ -66,11 +74,13 @@ def build(
     engine: str = "auto",
     **options: Any,
 ) -> SequenceModel:
-    reader = AsSequence(read)
-    _, time, features = reader(torch.empty(1, *input_shape)).shape
+    plain_engine = "auto" if engine == "compiled" else engine
+    reader, time, features = reader_for(form, read, embedding_size, plain_engine)
     learn = choose("initial state", initial_state, {"zero": False, "learned": True})
     if options.get("dropout") and options.get("num_layers", 1) == 1:
         raise UserError("dropout acts between recurrent layers: set num_layers to 2 or more")
+    if options.get("bidirectional") and form.causal:
+        raise UserError("a bidirectional model would read the very tokens that it must predict")
     layer = kind(features, batch_first=True, engine=engine, learn_initial_state=learn, **options)
     if orthogonal is not None:
         orthogonal_(layer, gain=orthogonal)
@@ -80,12 +90,12 @@ def build(
         chrono_(layer, max_steps=time)
     if forget_bias is not None:
         forget_bias_(layer, forget_bias)
-    return SequenceModel(reader, layer, output_size, "auto" if engine == "compiled" else engine)
+    return SequenceModel(reader, layer, form.output_size, form.every_step, plain_engine)
 
 
-def build_baseline(kind: type[RecurrentLayer], **options: Any) -> SequenceModel:
+def build_baseline(kind: type[RecurrentLayer], form: Form, **options: Any) -> SequenceModel:
     """The same model, from the same starting weights, on torch.nn's own layer."""
-    return revert(build(kind, **options))
+    return revert(build(kind, form, **options))
 
 
 for name, kind in (("rnn", RNN), ("gru", GRU), ("lstm", LSTM)):

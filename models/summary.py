@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
+from handgrad.models.form import Form, Shape
 from handgrad.models.receptive import receptive_field
-from handgrad.models.registry import Shape
 
 
 class LayerSummary(NamedTuple):
@@ -19,12 +20,13 @@ class LayerSummary(NamedTuple):
 
 
 @torch.no_grad()
-def summarise(model: nn.Module, input_shape: Shape) -> list[LayerSummary]:
+def summarise(model: nn.Module, form: Form) -> list[LayerSummary]:
     """The innermost layers in the order that they run. Leaves the model in evaluation mode."""
     fields, layers = receptive_field(model), []
 
     def note(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
-        shape = tuple((output[0] if isinstance(output, tuple) else output).shape[1:])
+        output = output[0] if isinstance(output, tuple) else output
+        shape = tuple(output.data.shape if isinstance(output, PackedSequence) else output.shape[1:])
         parameters = sum(parameter.numel() for parameter in layer.parameters())
         layers.append(
             LayerSummary(name, type(layer).__name__, shape, parameters, fields.get(name, ()))
@@ -36,7 +38,8 @@ def summarise(model: nn.Module, input_shape: Shape) -> list[LayerSummary]:
         if not any(True for _ in layer.children())
     ]
     hooks = [layer.register_forward_hook(partial(note, name)) for name, layer in innermost]
-    model.eval()(torch.zeros(1, *input_shape))
+    x, *others = form.example(2)
+    model.eval()(x[1:], *(other[1:] for other in others))  # the longer of the two
     for hook in hooks:
         hook.remove()
     return layers

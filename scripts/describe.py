@@ -4,9 +4,9 @@ import sys
 
 from omegaconf import DictConfig
 
-from handgrad.conf.launch import checked, launch
+from handgrad.conf.launch import checked, config_folders, launch
 from handgrad.scripts.main import main
-from handgrad.scripts.output import print_table
+from handgrad.scripts.output import print_notes, print_table
 
 
 def describe(settings: DictConfig) -> None:
@@ -14,11 +14,13 @@ def describe(settings: DictConfig) -> None:
     from handgrad.models.summary import summarise
     from handgrad.training.assembly import assemble
 
-    data, task = assemble(config)
-    sizes = ", ".join(f"{len(part.x):,} {name}" for name, part in data.parts.items())
-    print(f"{config.model['name']} on {config.data['name']} ({data.task}; {sizes})\n")
-    rows = [["input", "", _size(data.input_shape), "", ""]]
-    for layer in summarise(task.model, data.input_shape):
+    data, task = assemble(config, config_folders())
+    sizes = ", ".join(f"{len(part):,} {name}" for name, part in data.parts.items())
+    print(f"{config.model['name']} on {config.data['name']} ({data.task}; {sizes})")
+    print_notes(data.notes, sys.stdout)
+    print()
+    rows = [["input", "", _size(data.form.input_shape), "", ""]]
+    for layer in summarise(task.model, data.form):
         parameters = f"{layer.parameters:,}" if layer.parameters else ""
         rows.append([layer.name, layer.kind, _size(layer.shape), parameters, _size(layer.field)])
     rows.append(["total", "", "", f"{sum(p.numel() for p in task.parameters()):,}", ""])

@@ -1,6 +1,7 @@
 """The `handgrad` command."""
 
 import importlib
+import io
 import os
 import sys
 from importlib.metadata import version
@@ -13,12 +14,20 @@ COMMANDS = {
     "describe": "each layer's output shape, parameters and receptive field",
     "compare": "check hand-written layers against torch.nn and finite differences",
     "report": "diagnose runs, and write their pictures to one HTML page",
+    "evaluate": "score a trained run on its test data, or on a new file",
+    "predict": "write a trained run's answers for new data as CSV",
+    "sample": "write text with a trained language model",
+    "export": "save a trained run for plain torch.nn and as ONNX",
     "bench": "time the layers and training beside plain PyTorch",
 }
 
 
 def main(words: list[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if words is None else words) or ["--help"]
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # a terminal that lacks a script must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if command in ("-h", "--help", "help"):
             print("usage: handgrad COMMAND [--help] ...\n")

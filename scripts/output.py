@@ -1,8 +1,8 @@
 """What the commands print."""
 
 from argparse import ArgumentParser
-from collections.abc import Iterable, Sequence
-from typing import NoReturn
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NoReturn, TextIO
 
 from rich.cells import cell_len
 
@@ -12,6 +12,23 @@ from handgrad.errors import UserError
 class Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see `{self.prog} --help`)")
+
+
+def print_notes(notes: Iterable[str], stream: TextIO) -> None:
+    """The notes quote users' files, whose control characters a terminal would obey."""
+    for note in notes:
+        print(" ", "".join(c if c.isprintable() else repr(c)[1:-1] for c in note), file=stream)
+    stream.flush()
+
+
+def print_metrics(metrics: Mapping[str, float]) -> None:
+    width = max(10, *map(len, metrics))
+    for name, value in metrics.items():
+        print(f"  {name:<{width}} {figure(value)}")
+
+
+def figure(value: float) -> str:
+    return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1e9 else f"{value:.2e}"
 
 
 def print_findings(findings: Sequence[object], tracked: bool) -> None:

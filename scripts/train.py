@@ -8,12 +8,12 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from handgrad.conf.launch import checked, launch
+from handgrad.conf.launch import checked, config_folders, launch
 from handgrad.conf.overrides import sweep_job
 from handgrad.conf.schema import Config
 from handgrad.errors import UserError
 from handgrad.scripts.main import main
-from handgrad.scripts.output import print_findings, print_table
+from handgrad.scripts.output import print_findings, print_metrics, print_notes, print_table
 from handgrad.scripts.process import prepare_for_training
 from handgrad.storage import files, folders, sweeps
 
@@ -22,19 +22,18 @@ def train(config: Config, folder: Path | None = None, swept: Iterable[str] = ())
     from handgrad.training.run import Run  # seconds of imports, so only once the settings pass
 
     prepare_for_training()
-    run = Run(config)
+    run = Run(config, config_folders())
     folder = folder or folders.claim(config.name, config.run_dir, files.CONFIG)
     what = f"{config.model['name']} ({run.parameters:,} parameters) on {config.data['name']}"
-    print(f"Training {what}, device {run.accelerator}, in {folder}", flush=True)
+    print(f"Training {what}, device {run.accelerator}, in {folder}")
+    print_notes(run.data.notes, sys.stdout)
     try:
         metrics = run.fit(folder, swept)
     except UserError:
         print_findings(run.findings, config.gradients.enabled)
         raise
     print(f"\nBest checkpoint: epoch {metrics['best/epoch']} of {metrics['train/epochs']}")
-    for name, value in metrics.items():
-        if name.startswith(("val/", "test/")):
-            print(f"  {name:<10} {value:.4f}")
+    print_metrics({k: v for k, v in metrics.items() if k.startswith(("val/", "test/"))})
     print(f"Trained in {metrics['train/seconds']:.1f} s with engine {run.engine}")
     print_findings(run.findings, config.gradients.enabled)
     return folder
@@ -65,6 +64,7 @@ def report(sweep: Path) -> int:
     sweeps.write_results(sweep, rows)
     names = sorted(sweeps.metric_names(rows), reverse=True)
     metrics = [m for m in names if m.startswith(("val/", "test/")) and m != "test/loss"]
+    metrics = [m for m in metrics if "baseline" not in m and m != "val/rmse"]
     lines = []
     for row in rows:
         runs = f"{len(row.runs)}" + (f" ({row.failed} failed)" if row.failed else "")

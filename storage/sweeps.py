@@ -1,13 +1,11 @@
 """A sweep's results: one row for each combination of settings, over its seeds."""
 
-import csv
-import io
 from dataclasses import dataclass, field
 from math import isfinite, nan
 from pathlib import Path
 from statistics import fmean, stdev
 
-from handgrad.storage.files import METRICS, read_json, write_text
+from handgrad.storage.files import METRICS, as_csv, read_json, write_text
 
 SWEEP = "multirun.yaml"  # Hydra's record of the sweep
 JOB = "job.json"  # in each job's folder: its number, and the swept settings
@@ -50,20 +48,9 @@ def metric_names(rows: list[Row]) -> list[str]:
 
 def write_results(folder: Path, rows: list[Row]) -> None:
     metrics = metric_names(rows)
-    text = io.StringIO()
-    writer = csv.writer(text)
     statistics = [f"{metric} {kind}" for metric in metrics for kind in ("mean", "std")]
-    writer.writerow([*map(_inert, rows[0].settings), "runs", "failed", *statistics])
+    lines: list[list[object]] = [[*rows[0].settings, "runs", "failed", *statistics]]
     for row in rows:
         numbers = [number for metric in metrics for number in row.summary(metric)]
-        writer.writerow([*map(_inert, row.settings.values()), len(row.runs), row.failed, *numbers])
-    write_text(folder / RESULTS, text.getvalue())
-
-
-def _inert(cell: str) -> str:
-    """Keep a spreadsheet from running a user's text as a formula."""
-    try:
-        float(cell)
-    except ValueError:
-        return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-    return cell
+        lines.append([*row.settings.values(), len(row.runs), row.failed, *numbers])
+    write_text(folder / RESULTS, as_csv(lines))

@@ -1,17 +1,17 @@
 """From settings to the data and the model that they describe."""
 
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from handgrad.conf.schema import Config, TrainerConfig
-from handgrad.datamodules import DATA, TensorData
+from handgrad.datamodules import DATA, Data
 from handgrad.errors import UserError
-from handgrad.models.registry import MODELS
+from handgrad.models.building import build_model
+from handgrad.training.language import LanguageModelling
 from handgrad.training.tasks import Classification, Regression, Task
-
-MOST_PARAMETERS = 10**9
 
 
 def choose_accelerator(config: TrainerConfig) -> str:
@@ -22,24 +22,27 @@ def choose_accelerator(config: TrainerConfig) -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def assemble(config: Config) -> tuple[TensorData, Task]:
-    data = DATA.build(**config.data, seed=config.seed)
-    sizes: dict[str, Any] = {"input_shape": data.input_shape, "output_size": data.output_size}
-    with torch.device("meta"):  # sizes without memory
-        count = sum(p.numel() for p in MODELS.build(**config.model, **sizes).parameters())
-    if count > MOST_PARAMETERS:
-        raise UserError(f"the model has {count:,} parameters, over {MOST_PARAMETERS:,}: shrink it")
+def load_data(config: Config) -> Data:
+    return DATA.build(**config.data, seed=config.seed)
+
+
+def assemble(config: Config, folders: Sequence[Path] = ()) -> tuple[Data, Task]:
+    """The user's own model class is looked for in `folders`."""
+    data = load_data(config)
     if config.model.get("batch_norm") and data.batch_size == 1:
         raise UserError("batch norm needs a batch to normalise: set data.batch_size to 2 or more")
-    torch.manual_seed(config.seed)
-    model = MODELS.build(**config.model, **sizes)
-    if config.model.get("engine") == "auto":  # torch's convolution and pooling are faster so
-        model.to(memory_format=torch.channels_last)
-    engine = config.model.get("engine", "auto")
-    loss_engine = "auto" if engine == "compiled" else engine
+    return data, make_task(config, data, build_model(config.model, data.form, config.seed, folders))
+
+
+def make_task(config: Config, data: Data, model: nn.Module) -> Task:
+    engine = config.model.get("engine")
+    options = config.optimizer, engine if engine in ("autograd", "manual") else "auto"
+    if data.task == "language modelling":
+        return LanguageModelling(model, *options)
+    targets, masked = data.preparation.targets, data.form.every_step or data.task == "forecasting"
     if data.task == "classification":
-        return data, Classification(model, data.output_size, config.optimizer, loss_engine)
-    return data, Regression(model, config.optimizer, loss_engine)
+        return Classification(model, targets.size, *options, masked, targets.commonest)
+    return Regression(model, *options, masked, targets.usual or [0.0], targets.scaler.std)
 
 
 def engines_used(model: nn.Module) -> str:

@@ -12,19 +12,19 @@ from handgrad.storage.files import replacing
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
-    """Adds the run's settings to each checkpoint. Lightning's own save stages the file in the
+    """Adds `extras` to each checkpoint. Lightning's own save stages the file in the
     temporary folder and may copy it over the target, so a full disk can destroy both.
     """
 
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, extras: dict[str, Any]) -> None:
         super().__init__()
-        self.settings = settings
+        self.extras = extras
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         content = io.BytesIO()  # torch.save reports a full disk as an unrelated RuntimeError
-        torch.save(checkpoint | {"config": self.settings}, content)
+        torch.save(checkpoint | self.extras, content)
         with replacing(Path(path)) as file:
             file.write(content.getbuffer())
 

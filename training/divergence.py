@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from handgrad.errors import UserError
 from handgrad.gradients.diagnosis import finding, non_finite_remedy
 from handgrad.models import RecurrentLayer
+from handgrad.storage.parts import Batch
 
 
 class Diverged(UserError):
@@ -24,16 +25,16 @@ class Diverged(UserError):
 
 
 class StopOnDivergence(Callback):
-    """For a `Task`, whose batches are (x, y)."""
+    """For a `Task`, whose batches are (*inputs, y)."""
 
     def __init__(self, lr: float) -> None:
         self.lr = lr
-        self._unchecked: list[tuple[Tensor, Tensor, Any]] = []
+        self._unchecked: list[tuple[Batch, Tensor, Any]] = []
 
     def on_train_batch_start(
         self, trainer: Trainer, task: LightningModule, batch: Any, *_: Any
     ) -> None:
-        self._x = batch[0]
+        self._x = batch[:-1]
 
     on_validation_batch_start = on_train_batch_start  # type: ignore[assignment]
 
@@ -57,16 +58,16 @@ class StopOnDivergence(Callback):
         if trainer.state.fn == "fit" and not trainer.callback_metrics["val/loss"].isfinite():
             self._stop("validation loss", trainer, task, self._x)
 
-    def _stop(self, loss: str, trainer: Trainer, task: LightningModule, x: Tensor) -> None:
+    def _stop(self, loss: str, trainer: Trainer, task: LightningModule, x: Batch) -> None:
         recurrent = any(isinstance(m, RecurrentLayer | nn.RNNBase) for m in task.modules())
         with trainer.precision_plugin.forward_context():
             raise Diverged(loss, first_non_finite(task, x), trainer.global_step, self.lr, recurrent)
 
 
 @torch.no_grad()
-def first_non_finite(model: nn.Module, x: Tensor) -> str:
+def first_non_finite(model: nn.Module, x: Batch) -> str:
     """The first module to give NaN or infinity on `x`."""
-    affected = [] if x.isfinite().all() else ["the input"]
+    affected = [] if all(part.isfinite().all() for part in x) else ["the input"]
 
     def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         output = output[0] if isinstance(output, tuple) else output
@@ -76,7 +77,7 @@ def first_non_finite(model: nn.Module, x: Tensor) -> str:
     hooks = [
         m.register_forward_hook(partial(note, name)) for name, m in model.named_modules() if name
     ]
-    model(x)
+    model(*x)
     for hook in hooks:
         hook.remove()
     return affected[0] if affected else "the loss"

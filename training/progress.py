@@ -40,6 +40,18 @@ class _Lines(ProgressBar):
         """Only a run's one process prints."""
 
 
+class EvaluationLines(ProgressBar):
+    """A line every ten seconds, kept out of the results on standard output."""
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.printed = time.monotonic()
+
+    def on_test_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        if time.monotonic() - self.printed > 10:
+            print(f"batch {args[3] + 1}/{trainer.num_test_batches[0]}", file=sys.stderr)
+            self.printed = time.monotonic()
+
+
 class Stopwatch(Callback):
     """Times all the epochs, with their validation and checkpoints."""
 

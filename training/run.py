@@ -1,6 +1,6 @@
 """One run: train, test the best checkpoint, and leave the results in a folder."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.metadata import version
@@ -18,10 +18,13 @@ from handgrad.gradients import Finding, GradientMonitor
 from handgrad.gradients.diagnosis import with_one_remedy
 from handgrad.gradients.watcher import name_filter
 from handgrad.storage import files
+from handgrad.storage.checkpoint import FORMAT_VERSION
+from handgrad.storage.preparation import TextPreparation
 from handgrad.training.assembly import assemble, choose_accelerator, engines_used
 from handgrad.training.board import RunLogger
 from handgrad.training.checkpoints import SafeCheckpointIO, best_and_last
 from handgrad.training.divergence import Diverged, StopOnDivergence
+from handgrad.training.gallery import Samples, show_model
 from handgrad.training.progress import Stopwatch, progress
 
 
@@ -39,12 +42,12 @@ def _signals_passed_on(trainer: Trainer) -> Iterator[None]:
 class Run:
     """Making one checks every setting and reads the data. Only `fit` writes anything."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, folders: Sequence[Path] = ()) -> None:
         self.config = config
         self.accelerator = choose_accelerator(config.trainer)
-        self.data, self.task = assemble(config)
-        metric = self.task.metric_name
-        modes = {"val/loss": "min", f"val/{metric}": "max" if metric == "acc" else "min"}
+        self.data, self.task = assemble(config, folders)
+        better = "max" if self.task.higher_is_better else "min"
+        modes = {"val/loss": "min"} | {f"val/{name}": better for name in self.task.metric_names}
         self.mode = choose("trainer.monitor", config.trainer.monitor, modes)
         self.parameters = sum(parameter.numel() for parameter in self.task.parameters())
         self.findings: list[Finding] = []
@@ -60,7 +63,7 @@ class Run:
         settings = asdict(self.config)
         files.write_yaml(folder / files.CONFIG, settings)
         logger = RunLogger(folder)
-        names = (self.task.metric_name, "loss")
+        names = (*self.task.metric_names, "loss")
         shown = {f"test/{name}": f"test/{name}" for name in names}  # each result's tag
         shown |= {f"val/{name}": f"best/val_{name}" for name in names}
         logger.log_settings(settings | {"parameters": self.parameters}, shown.values(), swept)
@@ -80,6 +83,8 @@ class Run:
         logger.log_metrics(
             {tag: metrics[name] for name, tag in shown.items()}, best["global_step"] - 1
         )
+        preparation, tested = self.data.preparation, self.data.parts["test"]
+        show_model(logger.experiment, self.task.model, preparation, tested, best["global_step"] - 1)
         logger.finalize("success")
         files.write_json(folder / files.METRICS, metrics)
         return metrics
@@ -130,6 +135,14 @@ class Run:
         if self.config.gradients.enabled:
             callbacks.append(self._monitor)
         callbacks.append(StopOnDivergence(self.config.optimizer.lr))
+        if isinstance(self.data.preparation, TextPreparation):
+            callbacks.append(Samples(self.data.preparation))
+        extras = {
+            "format_version": FORMAT_VERSION,
+            "config": settings,
+            "fingerprint": self.data.fingerprint,
+        }
+        extras["preparation"] = self.data.preparation.plain()
         steps = ceil(len(self.data.train_dataloader()) / config.accumulate_grad_batches)
         return Trainer(
             accelerator=self.accelerator,
@@ -142,7 +155,7 @@ class Run:
             log_every_n_steps=min(steps, 25),
             logger=logger,
             callbacks=callbacks,
-            plugins=[SafeCheckpointIO(settings)],
+            plugins=[SafeCheckpointIO(extras)],
             default_root_dir=folder,
             enable_model_summary=False,
             num_sanity_val_steps=0,

@@ -1,7 +1,7 @@
 # @package _global_
 # 1,797 handwritten digits, 8×8, bundled with scikit-learn
 defaults:
-  - /schema/data@data
+  - /schema/images@data
 
 data:
   name: digits

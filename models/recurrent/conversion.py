@@ -34,7 +34,7 @@ def convert(model: nn.Module, engine: str = "auto") -> Any:
             warnings.warn(message, stacklevel=1)
         return module
 
-    return _replace_all(model, replace, {})
+    return replace_all(model, replace, {})
 
 
 def revert(model: nn.Module) -> Any:
@@ -53,10 +53,10 @@ def revert(model: nn.Module) -> Any:
         ours = isinstance(module, RecurrentModule)
         return _rebuild(module, module.twin) if ours else module  # type: ignore[arg-type]
 
-    return _replace_all(model, replace, {})
+    return replace_all(model, replace, {})
 
 
-def _replace_all(
+def replace_all(
     module: nn.Module, replace: Callable[[nn.Module], nn.Module], done: dict[nn.Module, nn.Module]
 ) -> nn.Module:
     """`done` keeps a layer that is used in two places one layer."""
@@ -64,7 +64,7 @@ def _replace_all(
         done[module] = new = replace(module)
         for name, child in new._modules.items():
             if child is not None:
-                new._modules[name] = _replace_all(child, replace, done)
+                new._modules[name] = replace_all(child, replace, done)
     return done[module]
 
 

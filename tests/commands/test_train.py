@@ -170,7 +170,8 @@ def test_paths_work_as_the_shell_hands_them_over(handgrad, monkeypatch, tmp_path
     words = ["train", "model=mlp", "data=mnist", f"data.root={name}", "trainer.max_epochs=1"]
     assert not handgrad(*words, f"run_dir={name}/one").failed
     assert not handgrad(*words, f"run_dir={name}/sweep", "-m").failed
-    assert yaml.safe_load((root / "one/config.yaml").read_text())["data"]["root"] == name
+    stored = yaml.safe_load((root / "one/config.yaml").read_text())["data"]["root"]
+    assert stored == str(Path(name).expanduser().absolute())
     assert (root / "sweep/results.csv").exists()
 
 

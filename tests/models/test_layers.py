@@ -138,3 +138,14 @@ def test_same_seed_gives_torchs_starting_weights():
 def test_unknown_engine_is_named():
     with pytest.raises(UserError, match="did you mean 'manual'"):
         layers.ReLU(engine="manul")
+
+
+@pytest.mark.parametrize("engine", ["auto", "autograd", "manual"])
+def test_embedding(engine):
+    ours, theirs = layers.Embedding(5, 3, engine=engine), nn.Embedding(5, 3)
+    theirs.load_state_dict(ours.state_dict())
+    tokens, delta = torch.randint(5, (4, 6)), torch.randn(4, 6, 3)
+    for layer in (ours, theirs):
+        layer(tokens).backward(delta)
+    torch.testing.assert_close(ours(tokens), theirs(tokens))
+    torch.testing.assert_close(ours.weight.grad, theirs.weight.grad)

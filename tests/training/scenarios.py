@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from handgrad.conf.schema import OptimizerConfig
 from handgrad.datamodules import DATA, Examples
 from handgrad.gradients import GradientWatcher, clip_by_norm_
+from handgrad.models.form import Form
 from handgrad.models.registry import MODELS
 from handgrad.training.optimizers import make_optimizer, make_schedule
 
@@ -21,7 +22,7 @@ def data(name):
     """
     if name == "digits":
         parts = DATA.build("digits", val_fraction=0.25).parts
-        return parts["train"], parts["val"]
+        return tuple(Examples(*parts[name].take(parts[name].rows)) for name in ("train", "val"))
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(4500, int(name.lstrip("acehilnorsty")), 3, generator=generator)
     y = (x[:, :2] if name.startswith("early") else x[:, -2:]).sum(1).argmax(1)
@@ -57,7 +58,7 @@ def run(words):
     (x, y), validation = data(settings["data"])
     torch.manual_seed(settings["seed"])
     model = MODELS.build(
-        settings["model"], input_shape=x.shape[1:], output_size=int(y.max()) + 1, **group("model")
+        settings["model"], form=Form(x.shape[1:], int(y.max()) + 1), **group("model")
     )
     if "plant" in settings:
         plant(model, *settings["plant"].split(":"))

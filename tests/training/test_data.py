@@ -12,6 +12,7 @@ from torchvision.datasets import MNIST
 from handgrad.datamodules import DATA, Examples, TensorData
 from handgrad.datamodules.batches import Batches
 from handgrad.errors import UserError
+from handgrad.storage.parts import Dense
 from support import idx_files
 
 FILES = idx_files()
@@ -32,17 +33,18 @@ def test_validation_comes_from_training_and_normalisation_from_what_remains():
     data = TensorData(
         Examples(x, torch.arange(100)), Examples(x + 1e6, torch.arange(100)), "a" * 100
     )
-    train, val = data.parts["train"], data.parts["val"]
+    train, val = (Examples(*part.take(part.rows)) for part in map(data.parts.get, ("train", "val")))
     assert sorted([*train.y.tolist(), *val.y.tolist()]) == list(range(100))
     assert len(val.y) == 10
-    assert data.mean.flatten().tolist() == pytest.approx([train.y.float().mean().item(), 0])
+    assert data.preparation.scaler.mean == pytest.approx([train.y.float().mean().item(), 0])
     assert train.x[:, 0].std(correction=0) == pytest.approx(1)
     assert not train.x[:, 1].any()
     assert x.max() == 99  # the caller's tensor is untouched
 
 
 def test_batches_hold_each_example_once_and_none_alone():
-    batches = Batches(torch.arange(9), -torch.arange(9), 4, order=lambda: torch.randperm(9))
+    nine = torch.arange(9)
+    batches = Batches(Dense(rows=nine, x=nine, y=-nine, scale=abs), 4, epoch=lambda: (0, 0))
     xs, ys = zip(*batches, strict=True)
     assert [len(x) for x in xs] == [4, 5]
     assert len(batches) == 2
@@ -65,10 +67,10 @@ def test_files_as_people_have_them(inside, change):
     folder = save(Path("other") / inside, dict(change(*item) for item in FILES.items()))
     before = sorted(Path("other").rglob("*"))
     Path(folder).chmod(0o555)
-    torch.testing.assert_close(DATA.build("mnist", root="other").parts, clean.parts)
+    assert DATA.build("mnist", root="other").fingerprint == clean.fingerprint
     assert sorted(Path("other").rglob("*")) == before
-    x, y = clean.parts["test"]
-    assert torch.equal(x[:, 0].mean(2).argmax(1), 2 * y)
+    x, y = clean.parts["test"].x, clean.parts["test"].y
+    assert torch.equal(x[:, 0].float().mean(2).argmax(1), 2 * y)
 
 
 @pytest.mark.parametrize(
@@ -126,4 +128,4 @@ def test_download_fails_cleanly_then_succeeds_then_is_kept(mirror, spoil):
     (mirror / LABELS).write_bytes(FILES[LABELS])
     downloaded = DATA.build("mnist")
     spoil(mirror / LABELS)
-    torch.testing.assert_close(DATA.build("mnist").parts, downloaded.parts)
+    assert DATA.build("mnist").fingerprint == downloaded.fingerprint

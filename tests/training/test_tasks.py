@@ -25,10 +25,10 @@ def test_regression_learns_and_reports_the_error_over_all_examples():
     trainer = quiet_trainer(max_epochs=15)
     trainer.fit(task, data)
     (result,) = trainer.test(task, data, verbose=False)
-    error = (task(data.parts["test"].x) - y[550:]).detach()
-    assert result == pytest.approx(
-        {"test/loss": error.square().mean().item(), "test/mae": error.abs().mean().item()}, rel=1e-5
-    )
+    error = (task(data.preparation.scaler(x[550:])) - y[550:]).detach()
+    mse, mae = error.square().mean().item(), error.abs().mean().item()
+    wanted = {"test/loss": mse, "test/mae": mae, "test/rmse": mse**0.5}
+    assert result == pytest.approx(wanted, rel=1e-5)
     assert result["test/loss"] < 0.1 * y.var()
 
 

@@ -1,0 +1,14 @@
+# @package _global_
+# Your time series, to forecast: data.path=FILE data.target=COLUMN data.horizon=STEPS
+defaults:
+  - /schema/series@data
+
+data:
+  name: series
+  batch_size: 32
+optimizer:
+  lr: 0.001
+trainer:
+  max_epochs: 30
+  patience: 5
+  gradient_clip_val: 1

@@ -1,0 +1,63 @@
+"""The user's own images: a folder for each class, perhaps inside train/, val/ and test/."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from handgrad.datamodules.base import DATA, Data
+from handgrad.datamodules.splits import three_ways
+from handgrad.errors import UserError
+from handgrad.readers import images
+from handgrad.storage.folders import cache_folder
+from handgrad.storage.parts import Part
+from handgrad.storage.preparation.arrays import ArrayPreparation, as_labels
+from handgrad.storage.preparation.scaling import Scaler
+from handgrad.storage.preparation.targets import Classes
+
+LARGEST_SIZE = 1024
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+
+
+@DATA.register("image_folder")
+def load(
+    path: str, size: int = 32, test_fraction: float = 0.2, val_fraction: float = 0.1,
+    split_seed: int = 0, **options: Any,
+) -> Data:  # fmt: skip
+    if not 1 <= size <= LARGEST_SIZE:
+        raise UserError(f"data.size must be from 1 to {LARGEST_SIZE}, got {size}")
+    root, notes = Path(path).expanduser(), list[str]()
+    given = {SPLITS.get(folder.name.lower()): folder for folder in images.subfolders(root)}
+    files, names, spans = list[Path](), list[str](), {}
+    split = "train" in given and images.subfolders(given["train"])  # a train may be a class
+    for name, folder in given.items() if split else [("train", root)]:
+        if name and (name == "train" or images.subfolders(folder)):
+            found, classes = images.by_class(folder, notes)
+            spans[name] = np.arange(len(files), len(files) + len(found))
+            files, names = files + found, names + classes
+        else:
+            notes.append(f"left out {folder}, which is no split with a folder for each class")
+    labels = as_labels(np.array(names))
+    targets = Classes.of(labels, str(root))
+    y = targets.encode(labels, lambda row: str(files[row]))
+    if "val" in spans and "test" not in spans:
+        spans["test"] = spans.pop("val")
+        notes.append(f"{given['val']} is the test set, and validation comes out of training")
+    rows = spans if len(spans) == 3 else three_ways(
+        spans["train"], path, test_fraction, val_fraction, split_seed, y.numpy(), spans.get("test")
+    )  # fmt: skip
+
+    pixels = images.decode(files, size, size, cache_folder())
+    train = torch.from_numpy(np.sort(rows["train"]))
+    targets.fit(y[train])
+    grey = all((pixels[row] == pixels[row, :1]).all() for row in rows["train"])
+    channels = 1 if grey else 3
+    scaler = Scaler.fit(torch.from_numpy(pixels)[:, :channels], train)
+    preparation = ArrayPreparation([channels, size, size], scaler, targets, white=255)
+    whole = preparation.pictures(pixels, files, y)
+    parts: dict[str, Part] = {name: whole.only(rows[name]) for name in ("train", "val", "test")}
+    kind = "grey" if grey else "colour"
+    summary = f"{len(files):,} {kind} images at {size}×{size}: {targets.summary()}"
+    return Data(parts, preparation, [summary, *notes], **options)

@@ -1,0 +1,42 @@
+"""The user's own text, for a language model. Its end is held out."""
+
+from typing import Any
+
+from handgrad.datamodules.base import DATA, Data
+from handgrad.datamodules.splits import in_time
+from handgrad.errors import UserError
+from handgrad.readers.files import read_text
+from handgrad.storage.parts import Part
+from handgrad.storage.preparation import TextPreparation
+from handgrad.storage.preparation.vocabulary import Vocabulary, tokenise
+
+FEWEST_TOKENS, MOST_STEPS = 200, 100_000
+
+
+@DATA.register("text")
+def load(
+    path: str, encoding: str = "utf-8", level: str = "characters", vocabulary: int = 10_000,
+    steps: int = 64, test_fraction: float = 0.1, val_fraction: float = 0.05, **options: Any,
+) -> Data:  # fmt: skip
+    if not 1 <= steps <= MOST_STEPS:
+        raise UserError(f"data.steps must be from 1 to {MOST_STEPS:,}, got {steps}")
+    text = tokenise(read_text(path, encoding), level)
+    count = len(text.codes)
+    val, test = in_time(count, test_fraction, val_fraction)
+    if count < FEWEST_TOKENS or min(val, test - val, count - test) < 2:
+        raise UserError(
+            f"{path} has {count} {level}: training needs {FEWEST_TOKENS}, and 2 in each part"
+        )
+    known = Vocabulary.fit(level, text.names, text.counts(text.codes[:val]), vocabulary)
+    if len(known.tokens) < 2:
+        raise UserError(f"{path} has fewer than two different {level} to learn from")
+    notes = [f"{count:,} {level}, with a vocabulary of {len(known.tokens):,}"]
+    tokens = known.encode(text, "the text", notes)
+    opening = known.tokens.index("\n") + 1 if "\n" in known.tokens else 1
+    preparation = TextPreparation(known, steps, opening)
+    parts: dict[str, Part] = {
+        "train": preparation.stream(tokens[:val], circular=True),
+        "val": preparation.stream(tokens[val - 1 : test]),  # a first token is read, not predicted
+        "test": preparation.stream(tokens[test - 1 :]),
+    }
+    return Data(parts, preparation, notes, **options)

@@ -1,0 +1,50 @@
+"""Any kind of example as a sequence of vectors: (batch, time, features)."""
+
+import torch
+from torch import Tensor, nn
+
+from handgrad.errors import unknown
+from handgrad.models.form import Form
+from handgrad.models.layers import Embedding
+
+
+class AsSequence(nn.Module):
+    """Reads an image by rows or by pixels, and a vector one number at a time."""
+
+    def __init__(self, read: str = "rows") -> None:
+        super().__init__()
+        if read not in ("rows", "pixels"):
+            raise unknown("way to read an image", read, ("rows", "pixels"))
+        self.read = read
+
+    def forward(self, x: Tensor, side: None = None) -> Tensor:
+        if x.dim() == 4:
+            x = x.permute(0, 2, 3, 1)  # (batch, height, width, channels)
+            return x.flatten(2) if self.read == "rows" else x.flatten(1, 2)
+        return x if x.dim() == 3 else x[:, :, None]
+
+
+class Tokens(nn.Module):
+    """Each token's vector, followed by the `side` features of its whole sequence."""
+
+    def __init__(self, vocabulary: int, size: int, engine: str = "auto") -> None:
+        super().__init__()
+        self.embedding = Embedding(vocabulary, size, engine=engine)
+
+    def forward(self, tokens: Tensor, side: Tensor | None = None) -> Tensor:
+        x = self.embedding(tokens)
+        if side is not None:
+            x = torch.cat([x, side[:, None].expand(-1, x.shape[1], -1)], dim=2)
+        return x
+
+
+def reader_for(
+    form: Form, read: str, embedding_size: int, engine: str
+) -> tuple[nn.Module, int, int]:
+    """The reader, and the number of steps and of features that it gives."""
+    if form.vocabulary:
+        tokens = Tokens(form.vocabulary, embedding_size, engine)
+        return tokens, form.input_shape[0], embedding_size + form.side_size
+    reader = AsSequence(read)
+    _, time, features = reader(torch.empty(1, *form.input_shape)).shape
+    return reader, time, features

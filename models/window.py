@@ -1,0 +1,63 @@
+"""An MLP on sequences. It sees the last few steps side by side, and nothing before them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from handgrad.errors import require_positive
+from handgrad.models.form import Form
+from handgrad.models.mlp import MLP
+from handgrad.models.reading import reader_for
+from handgrad.models.registry import MODELS
+
+USUAL_WINDOW = 8  # with an answer at every step; otherwise the window is the whole sequence
+
+
+class WindowModel(nn.Module):
+    def __init__(self, reader: nn.Module, window: int, mlp: MLP, every_step: bool) -> None:
+        super().__init__()
+        self.reader, self.window, self.mlp, self.every_step = reader, window, mlp, every_step
+
+    def forward(
+        self, x: Tensor, lengths: Tensor | None = None, side: Tensor | None = None
+    ) -> Tensor:
+        return self.carry(x, None, lengths, side)[0]
+
+    def carry(
+        self, x: Tensor, state: Tensor | None, lengths: Tensor | None = None,
+        side: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        """The output, and the state to go on from: the steps that the next windows reach."""
+        x = self.reader(x, side)
+        batch, time, features = x.shape
+        before = x.new_zeros(batch, self.window - 1, features) if state is None else state
+        u = torch.cat([before, x], dim=1)
+        span = torch.arange(self.window, device=x.device)
+        if self.every_step:
+            windows = u[:, torch.arange(time, device=x.device)[:, None] + span]
+            y = self.mlp(windows.flatten(0, 1)).reshape(batch, time, -1)
+        elif lengths is None:
+            y = self.mlp(u[:, -self.window :])
+        else:
+            places = lengths[:, None] - 1 + span  # (batch, window)
+            y = self.mlp(u.gather(1, places[:, :, None].expand(-1, -1, features)))
+        return y, u[:, time:]
+
+
+@MODELS.register("mlp")
+def build(
+    form: Form,
+    window: int | None = None,
+    embedding_size: int = 32,
+    engine: str = "auto",
+    **options: Any,
+) -> nn.Module:
+    if window is None and not (form.vocabulary or form.padded or form.every_step):
+        return MLP(form.input_size, output_size=form.output_size, engine=engine, **options)
+    reader, time, features = reader_for(form, "rows", embedding_size, engine)
+    if window is None:
+        window = min(time, USUAL_WINDOW) if form.every_step else time
+    require_positive(window=window)
+    mlp = MLP(window * features, output_size=form.output_size, engine=engine, **options)
+    return WindowModel(reader, window, mlp, form.every_step)

@@ -1,0 +1,176 @@
+"""CSV and TSV files as people save them: finds the separator, the header and the rows of data."""
+
+import csv
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from handgrad.errors import UserError
+from handgrad.readers.columns import Column
+from handgrad.readers.files import Spelling, read_text
+from handgrad.readers.numbers import decimal_mark
+
+SEPARATORS = "\t;|,"  # a comma comes last, since it may be a decimal mark
+HEAD = 200  # the rows that show the layout
+MOST_COLUMNS = 20_000
+SUMMARY = re.compile(
+    r"(grand |sub)?(totals?|sum|summe|gesamt|average|mean|合计|合計|总计|итого):?", re.IGNORECASE
+)
+TEXT = np.dtypes.StringDType()
+
+
+def name_key(name: str) -> str:
+    """`Bill length (mm)` and `bill_length_mm` are one column."""
+    name = unicodedata.normalize("NFKC", name).casefold().strip()
+    return re.sub(r"[\s_.()\[\]-]+", "", name) or name
+
+
+@dataclass
+class Table:
+    source: str  # the file, for messages
+    columns: list[Column]
+    lines: np.ndarray  # where each row starts in the file
+    notes: list[str]  # what was left out
+
+    def column(self, name: str) -> Column:
+        found = [c for c in self.columns if c.name == name]
+        found = found or [c for c in self.columns if name_key(c.name) == name_key(name)]
+        if len(found) > 1:
+            raise UserError(f"{self.source} has {len(found)} columns named {name!r}: rename one")
+        if not found:
+            raise UserError(f"{self.source} has no column {name!r}; {self.listing()}")
+        return found[0]
+
+    def listing(self) -> str:
+        names = [repr(column.name[:40]) for column in self.columns]
+        more = f" and {len(names) - 30} more" if len(names) > 30 else ""
+        return f"its header names {', '.join(names[:30])}{more}"
+
+
+def read_table(path: str | Path, spelling: Spelling, expected: Sequence[str] = ()) -> Table:
+    """The header is the row that has most of the `expected` names."""
+    if Path(path).suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".zip", ".gz"):
+        raise UserError(f"{path} is not plain text: save the table as CSV or TSV")
+    return parse_table(read_text(path, spelling.encoding), str(path), spelling, expected)
+
+
+def parse_table(text: str, source: str, spelling: Spelling, expected: Sequence[str] = ()) -> Table:
+    separator, header_line, header = _layout(text, {name_key(name) for name in expected})
+    if len(header) > MOST_COLUMNS:
+        raise UserError(f"{source} has {len(header):,} columns, over the limit of {MOST_COLUMNS:,}")
+    notes: list[str] = []
+    rows = _body(_records(text, separator, source), header_line, header, source, notes)
+    blocks, numbers = [], []
+    while block := list(islice(rows, max(1, 20_000 // len(header)))):
+        lines, cells = zip(*block, strict=True)
+        numbers.append(np.array(lines))
+        blocks.append(np.strings.strip(np.array(cells, TEXT)))
+    if not blocks:
+        raise UserError(f"{source} has no rows below its header, which is line {header_line}")
+    starts = np.concatenate(numbers)
+    mark = spelling.decimal or decimal_mark(blocks[0].ravel().tolist())
+    columns = []
+    for place, name in enumerate(header):
+        values = np.concatenate([block[:, place] for block in blocks])
+        if name.strip() or (values != "").any():
+            name = " ".join(name.split()) or f"column {place + 1}"
+            columns.append(Column(name, values, source, starts, spelling, mark, separator))
+    return _without_summary(Table(source, columns, starts, notes))
+
+
+def _records(text: str, separator: str, source: str | None) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with its first line. Without `source`, a bad quote ends it."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2**24))
+    lines = (match[0] for match in re.finditer(r".*\n|.+", text))
+    # Files with tabs seldom quote: there a quotation mark is text, unless it fits as a quote.
+    plain = separator == "\t" and re.search(r'(^|\t)"(?!([^"]|"")*+" *(\t|$))', text, re.MULTILINE)
+    quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
+    reader = csv.reader(
+        lines, delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting
+    )
+    line = 1
+    while True:
+        try:
+            for row in reader:
+                if row and (row[0].strip() or any(map(str.strip, row))):
+                    yield line, row
+                line = reader.line_num + 1
+            return
+        except csv.Error:
+            if source is not None:
+                raise UserError(
+                    f"{source}, line {line}: a quotation mark opens a cell and does not end it: "
+                    "quote the whole cell, and double each mark inside it"
+                ) from None
+            line = reader.line_num + 1
+
+
+def _layout(text: str, expected: set[str]) -> tuple[str, int, list[str]]:
+    """The separator, and the header with its line."""
+    options = []
+    for separator in SEPARATORS:
+        head = list(islice(_records(text[: 2**21], separator, None), HEAD))
+        if not head:
+            continue
+        width = Counter(len(row) for _, row in head).most_common(1)[0][0]
+
+        def rank(record: tuple[int, list[str]], width: int = width) -> tuple[int, bool]:
+            names = {name_key(cell) for cell in record[1]} - {""}
+            return len(names & expected), len(names) > 0.7 * width
+
+        line, header = max(head, key=rank)
+        below = [len(row) == len(header) for start, row in head if start >= line]
+        score = rank((line, header))[0], len(header) > 1 and sum(below) / len(below)
+        options.append((score, separator, line, header))
+    if not options:
+        return ",", 1, [""]
+    return max(options, key=lambda option: option[0])[1:]
+
+
+def _body(
+    records: Iterator[tuple[int, list[str]]], header_line: int, header: list[str], source: str,
+    notes: list[str],
+) -> Iterator[tuple[int, list[str]]]:  # fmt: skip
+    """The rows of data, each as wide as the header. A remark may follow the last of them."""
+    width = len(header)
+    named = max((place + 1 for place, name in enumerate(header) if name.strip()), default=width)
+    remark = None
+    for line, row in records:
+        if line <= header_line or row == header:  # files that were joined repeat it
+            continue
+        if len(row) == 1 and (named > 1 or row[0].startswith("```")):
+            remark = remark or (line, row)
+            continue
+        if remark:
+            line, row = remark
+        if len(row) != width:
+            if len(row) < named or any(map(str.strip, row[width:])):
+                raise UserError(
+                    f"{source}, line {line}: this row has {len(row)} cells, and the header on "
+                    f"line {header_line} has {named}"
+                )
+            row = (row + [""] * width)[:width]
+        yield line, row
+    if remark:
+        notes.append(f"left out line {remark[0]} and below, which have one cell")
+
+
+def _without_summary(table: Table) -> Table:
+    """Leave out last rows that start with a word such as Total, unless it is a usual value."""
+    while len(table.lines) > 1:
+        first = next((column for column in table.columns if column.cells[-1]), None)
+        word = first.cells[-1] if first else ""
+        if not first or not SUMMARY.fullmatch(word) or (first.cells[:-1] == word).any():
+            break
+        table.notes.append(f"left out line {table.lines[-1]}, which starts with {word!r}")
+        table.lines = table.lines[:-1]
+        for column in table.columns:
+            column.cells, column.lines = column.cells[:-1], table.lines
+    return table

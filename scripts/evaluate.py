@@ -1,0 +1,34 @@
+"""handgrad evaluate: a trained run's metrics, on its own test data or on a new file."""
+
+import sys
+from pathlib import Path
+
+from handgrad.scripts.main import main
+from handgrad.scripts.output import print_metrics, print_notes
+from handgrad.scripts.process import prepare_for_training
+from handgrad.scripts.stored import run_parser, spelling_of
+from handgrad.storage.files import as_json
+
+
+def run(words: list[str]) -> None:
+    parser = run_parser("evaluate", __doc__)
+    parser.add_argument(
+        "input", metavar="INPUT", nargs="?", type=Path, help="data with its targets"
+    )
+    parser.add_argument("--device", choices=("auto", "cpu", "gpu"), default="auto")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    words, spelling = spelling_of(words, parser)
+    options = parser.parse_intermixed_args(words)
+    from handgrad.training.evaluation import evaluate
+
+    prepare_for_training()
+    metrics, notes = evaluate(options.run, options.input, options.trust, options.device, **spelling)
+    print_notes(notes, sys.stderr)
+    if options.json:
+        print(as_json(metrics))
+    else:
+        print_metrics(metrics)
+
+
+if __name__ == "__main__":
+    main(["evaluate", *sys.argv[1:]])

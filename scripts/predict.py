@@ -1,0 +1,68 @@
+"""handgrad predict: a trained run's answers for new data, as CSV."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from handgrad.errors import UserError
+from handgrad.scripts.main import main
+from handgrad.scripts.output import print_notes
+from handgrad.scripts.stored import run_parser, spelling_of
+from handgrad.storage.files import as_csv, replacing
+
+
+def run(words: list[str]) -> None:
+    parser = run_parser("predict", __doc__)
+    parser.add_argument(
+        "input", metavar="INPUT", type=Path, help="a file like the training data, or images"
+    )
+    parser.add_argument("--output", type=Path, help="default: standard output")
+    parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
+    words, spelling = spelling_of(words, parser)
+    options = parser.parse_intermixed_args(words)
+    source, output = options.input.expanduser(), options.output and options.output.expanduser()
+    if output and output.exists():
+        if source.exists() and output.samefile(source):
+            raise UserError(f"{output} is the input: choose another --output")
+        if not options.overwrite:
+            raise UserError(f"{output} exists: choose another --output, or add --overwrite")
+    from handgrad.storage.trained import load
+
+    trained = load(options.run, options.trust)
+    if output and output.resolve() == Path(trained.config["data"].get("path", "")).resolve():
+        raise UserError(f"{output} is the run's training data: choose another --output")
+    text = _as_text(trained.predictions(source, **spelling))
+    if output:
+        with replacing(output) as file:
+            file.writelines(piece.encode(errors="backslashreplace") for piece in text)
+        print(f"Predictions: {output}")
+    else:
+        sys.stdout.writelines(text)
+    print_notes(trained.notes, sys.stderr)
+
+
+def _as_text(blocks: Iterable[dict[str, Any]]) -> Iterator[str]:
+    done, shown = 0, monotonic()
+    for block in blocks:
+        if not done:
+            yield as_csv([block])
+        columns = list(map(_cells, block.values()))
+        yield as_csv(zip(*columns, strict=True))
+        done += len(columns[0])
+        if monotonic() - shown > 10:
+            print(f"{done:,} rows so far", file=sys.stderr)
+            shown = monotonic()
+
+
+def _cells(values: Any) -> list[Any]:
+    """Probabilities are float32, and values in the user's units float64."""
+    kind = str(getattr(values, "dtype", ""))
+    if kind.startswith("float"):
+        return list(map(("{:.6g}" if kind == "float32" else "{:.10g}").format, values.tolist()))
+    return list(values)
+
+
+if __name__ == "__main__":
+    main(["predict", *sys.argv[1:]])

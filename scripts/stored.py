@@ -1,0 +1,34 @@
+"""The arguments of the commands that open a stored run."""
+
+from dataclasses import fields
+from pathlib import Path
+
+from handgrad.errors import unknown
+from handgrad.readers.files import Spelling
+from handgrad.scripts.output import Parser
+
+
+def run_parser(command: str, description: str | None) -> Parser:
+    parser = Parser(f"handgrad {command}", description=description)
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder, or a .ckpt file in it")
+    parser.add_argument(
+        "--trust", action="append", default=[], metavar="MODULE",
+        help="let this module, or this .py file, run if the model's class is in it",
+    )  # fmt: skip
+    return parser
+
+
+def spelling_of(words: list[str], parser: Parser) -> tuple[list[str], dict[str, str]]:
+    """Takes out words such as data.encoding=cp1252, which mean here what they do in training."""
+    known = [f"data.{key.name}" for key in fields(Spelling)]
+    parser.epilog = f"As in training, you can add {', '.join(f'{key}=...' for key in known)}"
+    rest, spelling = [], {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if equals and key in known:
+            spelling[key.removeprefix("data.")] = value
+        elif equals and key.startswith("data."):
+            raise unknown("key", key, known)
+        else:
+            rest.append(word)
+    return rest, spelling

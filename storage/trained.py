@@ -1,0 +1,99 @@
+"""A trained model with its preparation, from a run folder alone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from itertools import islice
+from math import inf
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from handgrad.errors import UserError
+from handgrad.models.sampling import draw_tokens
+from handgrad.readers.files import Spelling
+from handgrad.storage.checkpoint import read_checkpoint
+from handgrad.storage.parts import Part
+from handgrad.storage.preparation import Preparation, TextPreparation
+from handgrad.storage.preparation.base import Columns
+from handgrad.storage.preparation.vocabulary import UNKNOWN, tokenise
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MOST_SAMPLED = 10**6
+
+
+def load(run: str | Path, trust: str | Sequence[str] = ()) -> "Trained":
+    """The best checkpoint of a run folder, or a .ckpt file.
+
+    A model class from outside handgrad loads only if `trust` names its module or its file.
+    """
+    checkpoint = read_checkpoint(run)
+    model = checkpoint.model([trust] if isinstance(trust, str) else trust)
+    return Trained(model, checkpoint.preparation, checkpoint.config)
+
+
+@dataclass
+class Trained:
+    model: nn.Module
+    preparation: Preparation
+    config: dict[str, Any]
+    notes: list[str] = field(default_factory=list)  # about the latest input
+
+    def read(self, source: Any, labelled: bool, **spelling: str) -> Part:
+        """A file is taken to be spelt as the training data was, unless `spelling` differs."""
+        keys = self.config["data"].keys() & {key.name for key in fields(Spelling)}
+        usual = Spelling(**{key: self.config["data"][key] for key in keys})
+        self.notes = []
+        return self.preparation.read(source, replace(usual, **spelling), labelled, self.notes)
+
+    def prepare(self, source: Any, **spelling: str) -> tuple[Tensor, ...]:
+        """The arguments for `model`, or for its export, as one batch."""
+        part = self._unlabelled(source, spelling)
+        return part.take(part.rows)[:-1]
+
+    def predict(self, source: Any, **spelling: str) -> "pd.DataFrame":
+        """Labels with their probabilities, or values in the original units."""
+        import pandas as pd
+
+        return pd.concat(map(pd.DataFrame, self.predictions(source, **spelling)), ignore_index=True)
+
+    @torch.no_grad()
+    def predictions(self, source: Any, **spelling: str) -> Iterator[Columns]:
+        """The same, a batch at a time."""
+        part, form = self._unlabelled(source, spelling), self.preparation.form
+        size = max(self.config["data"].get("batch_size", 1), min(4096, 2**16 // form.input_size))
+        for rows in part.rows.split(min(size, 256) if form.vocabulary else size):
+            *inputs, _ = part.take(rows)
+            output = self.model(*map(self._for_model, inputs)).cpu()
+            yield self.preparation.answers(part, rows, output, inputs[1] if form.padded else None)
+
+    def sample(
+        self, prompt: str = "", length: int = 500, temperature: float = 0.8, seed: int = 0
+    ) -> str:
+        """The prompt, and `length` more tokens."""
+        text = self.preparation
+        if not isinstance(text, TextPreparation):
+            raise UserError(f"this run's task is {text.task}, not language modelling: use predict")
+        if not (0 <= temperature < inf and 0 <= length <= MOST_SAMPLED and 0 <= seed < 2**32):
+            raise UserError(
+                f"temperature and seed cannot be negative, and length is 0 to {MOST_SAMPLED:,}"
+            )
+        self.notes, tokens = [], [text.opening]
+        if prompt:
+            given = tokenise(prompt, text.vocabulary.level)
+            tokens += text.vocabulary.encode(given, "the prompt", self.notes).tolist()
+        start = self._for_model(torch.tensor(tokens))
+        drawn = draw_tokens(self.model, start, text.steps, temperature, seed, never=UNKNOWN)
+        return text.vocabulary.decode(islice(drawn, length), after=prompt)
+
+    def _unlabelled(self, source: Any, spelling: dict[str, str]) -> Part:
+        if isinstance(self.preparation, TextPreparation):
+            raise UserError("this run is a language model: use sample, or evaluate to score a text")
+        return self.read(source, labelled=False, **spelling)
+
+    def _for_model(self, x: Tensor) -> Tensor:
+        weight = next(self.model.parameters())
+        return x.to(weight) if x.is_floating_point() else x.to(weight.device)

@@ -1,0 +1,47 @@
+"""A stored run's metrics, on its own test data or on a new file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightning import Trainer
+
+from handgrad.conf.schema import Config, TrainerConfig
+from handgrad.datamodules import Data
+from handgrad.errors import UserError
+from handgrad.storage.checkpoint import read_checkpoint
+from handgrad.storage.trained import Trained
+from handgrad.training.assembly import choose_accelerator, load_data, make_task
+from handgrad.training.progress import EvaluationLines
+
+
+def evaluate(
+    run: Path, source: Path | None, trust: Sequence[str], device: str, **spelling: str
+) -> tuple[dict[str, float], list[str]]:
+    """The metrics, and notes on the data."""
+    checkpoint = read_checkpoint(run)
+    config = Config.from_plain(checkpoint.config)
+    trained = Trained(checkpoint.model(trust), checkpoint.preparation, checkpoint.config)
+    if source is None:
+        config.data |= {key: value for key, value in spelling.items() if key in config.data}
+        data = load_data(config)
+        if (data.fingerprint, data.preparation) != (
+            checkpoint.content["fingerprint"],
+            trained.preparation,
+        ):
+            raise UserError(
+                "the run's data has changed since training, so its test set is lost: "
+                "name a file to score"
+            )
+    else:
+        parts = {"test": trained.read(source, labelled=True, **spelling)}
+        data = Data(parts, trained.preparation, batch_size=config.data.get("batch_size", 128))
+    trainer = Trainer(
+        accelerator=choose_accelerator(TrainerConfig(accelerator=device)),
+        devices=1,
+        precision=config.trainer.precision,  # type: ignore[arg-type]
+        logger=False,
+        enable_checkpointing=False,
+        callbacks=[EvaluationLines()],
+    )
+    (metrics,) = trainer.test(make_task(config, data, trained.model), data, verbose=False)
+    return dict(metrics), trained.notes

@@ -1,0 +1,43 @@
+"""Language modelling, by truncated backpropagation through time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning.fabric.utilities.apply_func import move_data_to_device
+from torch import Tensor, nn
+
+from handgrad.conf.schema import OptimizerConfig
+from handgrad.models.layers import CrossEntropyLoss
+from handgrad.training.metrics import Perplexity
+from handgrad.training.tasks import Task, labelled_rows
+
+
+class LanguageModelling(Task):
+    """Each batch goes on from the state that the batch before left, if the model can `carry` one.
+
+    The state is detached in between, so the gradient stops at the batch's first step.
+    """
+
+    def __init__(
+        self, model: nn.Module, optimizer: OptimizerConfig | None = None, engine: str = "auto"
+    ) -> None:
+        metrics: Any = {"perplexity": Perplexity()}
+        super().__init__(model, CrossEntropyLoss(engine=engine), metrics, optimizer, masked=False)
+        self.states: dict[str, Any] = {}
+
+    def output(self, stage: str, inputs: Sequence[Tensor], first: bool) -> Tensor:
+        model: Any = self.model
+        if not hasattr(model, "carry"):
+            return model(*inputs)
+        state = None if first else move_data_to_device(self.states[stage], self.device)
+        scores, state = model.carry(*inputs, state)
+        self.states[stage] = (
+            tuple(s.detach() for s in state) if isinstance(state, tuple) else state.detach()
+        )
+        return scores
+
+    def scored(self, output: Tensor, y: Tensor, masked: bool) -> tuple[Tensor, Tensor]:
+        return labelled_rows(output, y, masked)
+
+    def for_metrics(self, output: Tensor, y: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
+        return loss[None], y.new_full([1], len(y))
