@@ -17,7 +17,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${sweep_folder:${run_dir}}
+    dir: ${sweep_folder:${hydra.runtime.choices.experiment},${run_dir}}
     subdir: .
   help:
     template: |

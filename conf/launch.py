@@ -18,23 +18,23 @@ from yaml import YAMLError
 from handgrad.conf.mistakes import explain, refuse_added_keys
 from handgrad.conf.overrides import for_hydra
 from handgrad.conf.schema import SCHEMAS, Config
-from handgrad.errors import UserError
+from handgrad.errors import UserError, choose
 
 
 def launch(
     task: Callable[[DictConfig], Any],
     words: list[str],
-    sweep_folder: Callable[[str | None], Path] | None = None,
+    sweep_folder: Callable[[str, str | None], Path] | None = None,
 ) -> None:
-    """`words` are Hydra's command line. `sweep_folder(run_dir)` makes a sweep's folder."""
+    """`words` are Hydra's command line. `sweep_folder(name, run_dir)` makes a sweep's folder."""
     store = ConfigStore.instance()
     for name, schema in {"config": Config, **SCHEMAS["model"], **SCHEMAS["data"]}.items():
         store.store(group="schema", name=name, node=schema)
 
-    def claim(run_dir: str | None) -> str:
+    def claim(experiment: str | None, run_dir: str | None) -> str:
         if sweep_folder is None:
             raise UserError("only `handgrad train` runs sweeps: leave out -m")
-        return str(sweep_folder(run_dir))
+        return str(sweep_folder(experiment or "sweep", run_dir))
 
     OmegaConf.register_new_resolver("sweep_folder", claim, use_cache=True, replace=True)
     mistakes: list[UserError] = []
@@ -63,6 +63,9 @@ def launch(
 
 def checked(config: DictConfig) -> Config:
     """The settings as plain objects, with `model` and `data` as dictionaries."""
+    if config.variant is not None:
+        changes = choose("variant", config.variant, {str(k): v for k, v in config.variants.items()})
+        config = cast(DictConfig, OmegaConf.merge(config, changes))
     refuse_added_keys(config)
     for group in ("model", "data"):
         if not isinstance(config.get(group), DictConfig) or "name" not in config[group]:
@@ -79,7 +82,7 @@ def checked(config: DictConfig) -> Config:
     for key in ("path", "root"):  # so that the run finds its data from any folder
         if values["data"].get(key):
             values["data"][key] = str(Path(values["data"][key]).expanduser().absolute())
-    return Config.from_plain(values)
+    return Config.from_plain(values | {"variants": {}})
 
 
 def config_folders() -> list[Path]:

@@ -28,6 +28,7 @@ class FeedForwardConfig(ModelConfig):
 @dataclass
 class MLPConfig(FeedForwardConfig):
     residual: bool = False  # each hidden layer that keeps the width adds its input
+    input_dropout: float = 0.0
     window: int | None = None  # of a sequence, read only this many last steps
     embedding_size: int = 32  # for tokens
 
@@ -36,6 +37,7 @@ class MLPConfig(FeedForwardConfig):
 class LeNetConfig(FeedForwardConfig):
     channels: list[int] = field(default_factory=list)  # one convolution and pooling each
     kernel_size: int = 5
+    stack: int = 1  # the convolutions before each pooling
     pooling: str = "max"  # max, average
 
 
@@ -90,6 +92,27 @@ class ImagesConfig(DataConfig):
 @dataclass
 class IdxConfig(ImagesConfig):
     root: str | None = None  # the folder with the four idx files; without it, they are downloaded
+
+
+@dataclass
+class AddingConfig(DataConfig):
+    examples: int = 20_000
+    steps: int = 100
+
+
+@dataclass
+class CopyConfig(DataConfig):
+    examples: int = 20_000
+    length: int = 3  # the symbols to remember
+    distance: int = 20  # the steps between them and the question
+    symbols: int = 8
+    noise: bool = False  # unmarked symbols fill those steps
+
+
+@dataclass
+class AgreementConfig(DataConfig):
+    examples: int = 10_000
+    distractors: int | None = None  # nouns before the verb in the test; otherwise 0 to 4
 
 
 @dataclass
@@ -206,6 +229,9 @@ class Config:
     name: str = "${model.name}_${data.name}"  # runs go in outputs/<name>/
     run_dir: str | None = None  # or exactly here
     seed: int = 0
+    variant: str | None = None  # which of `variants` applies
+    variants: dict[str, Any] = field(default_factory=dict)  # named sets of settings, to sweep over
+    show: list[str] = field(default_factory=list)  # the metrics in a sweep's table and plot
     model: Any = "???"
     data: Any = "???"
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
@@ -239,6 +265,9 @@ SCHEMAS: dict[str, dict[str, type]] = {
         "data": DataConfig,
         "images": ImagesConfig,
         "idx": IdxConfig,
+        "adding": AddingConfig,
+        "copy": CopyConfig,
+        "agreement": AgreementConfig,
         "text": TextConfig,
         "table": TableConfig,
         "series": SeriesConfig,

@@ -12,7 +12,7 @@ from handgrad.datamodules.splits import three_ways
 from handgrad.errors import UserError, require_positive
 from handgrad.readers.columns import Column, label_key
 from handgrad.readers.files import Spelling
-from handgrad.readers.table import read_table
+from handgrad.readers.table import Table, read_table
 from handgrad.storage.parts import Part
 from handgrad.storage.preparation import TablePreparation
 from handgrad.storage.preparation.scaling import Scaler
@@ -24,29 +24,37 @@ MOST_SLOTS = 10_000  # the one-hot width of all category columns together
 
 @DATA.register("table")
 def load(
-    path: str, target: str | None = None, *, task: str = "auto", text: str | None = None,
-    categories: Sequence[str] = (), ignore: Sequence[str] = (), level: str = "words",
-    vocabulary: int = 10_000, max_length: int = 512, encoding: str = "utf-8",
-    decimal: str | None = None, date_order: str | None = None, test_fraction: float = 0.2,
-    val_fraction: float = 0.1, split_seed: int = 0, **options: Any,
+    path: str, target: str | None = None, encoding: str = "utf-8", decimal: str | None = None,
+    date_order: str | None = None, **options: Any,
 ) -> Data:  # fmt: skip
-    require_positive(max_length=max_length)
     table = read_table(path, Spelling(encoding, decimal, date_order), [target] if target else [])
+    return from_table(table, target, **options)
+
+
+def from_table(
+    table: Table, target: str | None, *, task: str = "auto", text: str | None = None,
+    categories: Sequence[str] = (), ignore: Sequence[str] = (), level: str = "words",
+    vocabulary: int = 10_000, max_length: int = 512, test_fraction: float = 0.2,
+    val_fraction: float = 0.1, split_seed: int = 0, test: np.ndarray | None = None,
+    **options: Any,
+) -> Data:  # fmt: skip
+    """`test` names the test rows, which are otherwise a random share."""
+    require_positive(max_length=max_length)
     answer, notes = target_column(table, target), table.notes
     if task == "auto" and (answer.kind != "number" or answer in map(table.column, categories)):
         task = "classification"
     classes = None
     if task == "classification" or infer_task(task, answer.numbers) == "classification":
-        classes = Classes.of(answer.labels, f"{path}: the column {answer.name!r}")
+        classes = Classes.of(answer.labels, f"{table.source}: the column {answer.name!r}")
     y = (
         classes.encode(answer.labels, answer.place)
         if classes
         else torch.from_numpy(answer.numbers)[:, None]
     )
     labelled = TablePreparation.labelled_rows(answer, y, notes)
-    rows = three_ways(
-        labelled, path, test_fraction, val_fraction, split_seed, y.numpy() if classes else None
-    )
+    pool = labelled if test is None else np.setdiff1d(labelled, test)
+    by_class = y.numpy() if classes else None
+    rows = three_ways(pool, table.source, test_fraction, val_fraction, split_seed, by_class, test)
     train = rows["train"]
 
     roles = assign_roles(table, answer, train, text, categories, ignore)
@@ -54,9 +62,7 @@ def load(
     preparation = _fit(answer.name, targets, roles, train)
     sentences = None
     if roles.text:
-        tokens, lengths = sentences = tokenise_sentences(
-            roles.text.cells.tolist(), level, max_length
-        )
+        tokens, lengths = sentences = tokenise_sentences(roles.text.cells(), level, max_length)
         in_training = np.repeat(np.isin(np.arange(len(lengths)), train), lengths)
         counts = tokens.counts(tokens.codes[in_training])
         preparation.vocabulary = Vocabulary.fit(level, tokens.names, counts, vocabulary)

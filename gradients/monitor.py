@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from handgrad.errors import require_positive
 from handgrad.gradients.diagnosis import Finding
+from handgrad.gradients.history import History
 from handgrad.gradients.watcher import GradientWatcher
 
 
@@ -30,6 +31,7 @@ class GradientMonitor(Callback):
         self._watchers: dict[Optimizer, GradientWatcher] = {}
         self._findings: list[Finding] = []
         self._losses: list[Tensor] = []
+        self.histories: list[History] = []  # the latest fit's, one for each optimizer
 
     @property
     def findings(self) -> list[Finding]:
@@ -61,6 +63,7 @@ class GradientMonitor(Callback):
                 also_log=also_log,
                 **self.options,
             )
+        self.histories = [watcher.history for watcher in self._watchers.values()]
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor

@@ -21,8 +21,8 @@ SMALLEST_SIDE = 28  # padding makes this 32; `model=lenet` enlarges anything sma
 class LeNet(nn.Module):
     """By default LeNet-5's shape, with its 61,706 parameters, for 28×28 or 32×32 grey images.
 
-    Each entry of `channels` adds a convolution, an activation and a 2×2 pooling. The first
-    convolution pads small images towards 32×32. Dropout acts in the fully connected layers.
+    Each entry of `channels` adds `stack` convolutions with their activations, and a 2×2 pooling.
+    The first convolution pads small images towards 32×32. Dropout acts in the dense layers.
     """
 
     def __init__(
@@ -32,6 +32,7 @@ class LeNet(nn.Module):
         *,
         channels: Sequence[int] = (6, 16),
         kernel_size: int = 5,
+        stack: int = 1,
         hidden_sizes: Sequence[int] = (120, 84),
         pooling: str = "max",
         activation: str = "relu",
@@ -41,31 +42,36 @@ class LeNet(nn.Module):
         engine: str = "auto",
     ) -> None:
         super().__init__()
-        require_positive(channels=min(channels, default=0), kernel_size=kernel_size)
+        require_positive(channels=min(channels, default=0), kernel_size=kernel_size, stack=stack)
+        f, pool = (
+            choose("activation", activation, ACTIVATIONS),
+            choose("pooling", pooling, POOLINGS),
+        )
         colours, height, width = input_shape
-        padding = min(kernel_size // 2, max(LENET5_SIDE - min(height, width), 0) // 2)
+        padding = min(stack * (kernel_size // 2), max(LENET5_SIDE - min(height, width), 0) // 2)
         self.features = nn.Sequential()
         for stage, (maps_in, maps) in enumerate(pairwise([colours, *channels]), start=1):
-            height = (height + 2 * padding - kernel_size + 1) // 2
-            width = (width + 2 * padding - kernel_size + 1) // 2
+            for place in range(stack):
+                name = f"{stage}_{place + 1}" if stack > 1 else f"{stage}"
+                conv = Conv2d(
+                    maps if place else maps_in, maps, kernel_size, padding=padding,
+                    bias=not batch_norm, engine=engine,
+                )  # fmt: skip
+                initialise_(conv.weight, conv.bias, init)
+                self.features.add_module(f"conv{name}", conv)
+                if batch_norm:
+                    self.features.add_module(f"norm{name}", BatchNorm(maps, engine=engine))
+                self.features.add_module(f"activation{name}", f(engine=engine))
+                height, width = (side + 2 * padding - kernel_size + 1 for side in (height, width))
+                padding = 0
+            self.features.add_module(f"pool{stage}", pool(2, engine=engine))
+            height, width = height // 2, width // 2
             if min(height, width) < 1:
                 raise UserError(
                     f"LeNet with {kernel_size}×{kernel_size} kernels leaves nothing of a "
                     f"{input_shape[1]}×{input_shape[2]} image at stage {stage} of {len(channels)}: "
                     "lower kernel_size or shorten channels"
                 )
-            conv = Conv2d(
-                maps_in, maps, kernel_size, padding=padding, bias=not batch_norm, engine=engine
-            )
-            initialise_(conv.weight, conv.bias, init)
-            layers: dict[str, nn.Module] = {"conv": conv}
-            if batch_norm:
-                layers["norm"] = BatchNorm(maps, engine=engine)
-            layers["activation"] = choose("activation", activation, ACTIVATIONS)(engine=engine)
-            layers["pool"] = choose("pooling", pooling, POOLINGS)(2, engine=engine)
-            for name, layer in layers.items():
-                self.features.add_module(f"{name}{stage}", layer)
-            padding = 0
         self.classifier = MLP(
             channels[-1] * height * width,
             hidden_sizes,

@@ -58,6 +58,7 @@ class MLP(nn.Module):
         batch_norm: bool = False,
         residual: bool = False,
         dropout: float = 0.0,
+        input_dropout: float = 0.0,
         engine: str = "auto",
     ) -> None:
         super().__init__()
@@ -68,6 +69,7 @@ class MLP(nn.Module):
                 "a residual layer must keep the width: repeat one in hidden_sizes, "
                 f"which is {list(hidden_sizes)}"
             )
+        self.input_dropout = Dropout(input_dropout, engine=engine) if input_dropout else None
         self.hidden = nn.ModuleList(
             HiddenLayer(m, n, activation, batch_norm, dropout, residual and m == n, engine)
             for m, n in pairwise(widths)
@@ -79,6 +81,8 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         a = x.flatten(1)  # (batch, input)
+        if self.input_dropout is not None:
+            a = self.input_dropout(a)
         for layer in self.hidden:
             a = layer(a)
         return self.output(a)  # (batch, output): class scores or predicted values

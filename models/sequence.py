@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from handgrad.errors import UserError, choose
 from handgrad.models.form import Form
-from handgrad.models.layers import Linear
+from handgrad.models.layers import Dropout, Linear
 from handgrad.models.reading import reader_for
 from handgrad.models.recurrent.conversion import revert
 from handgrad.models.recurrent.gru import GRU
@@ -27,12 +27,13 @@ class SequenceModel(nn.Module):
 
     def __init__(
         self, reader: nn.Module, recurrent: Any, output_size: int, every_step: bool = False,
-        engine: str = "auto",
+        dropout: float = 0.0, engine: str = "auto",
     ) -> None:  # fmt: skip
         super().__init__()
         self.reader, self.recurrent, self.every_step = reader, recurrent, every_step
         self.directions = 2 if recurrent.bidirectional else 1
         h_size = recurrent.proj_size or recurrent.hidden_size
+        self.dropout = Dropout(dropout, engine=engine) if dropout else None
         self.output = Linear(self.directions * h_size, output_size, engine=engine)
 
     def forward(
@@ -58,6 +59,8 @@ class SequenceModel(nn.Module):
                 state[0] if isinstance(state, tuple) else state
             )  # (layers · directions, batch, ·)
             h = torch.cat([final[place] for place in range(-self.directions, 0)], dim=1)
+        if self.dropout is not None:
+            h = self.dropout(h)
         return self.output(h), state  # (batch, [time,] output)
 
 
@@ -71,14 +74,17 @@ def build(
     orthogonal: float | None = None,
     forget_bias: float | None = None,
     chrono: bool = False,
+    dropout: float = 0.0,
     engine: str = "auto",
     **options: Any,
 ) -> SequenceModel:
     plain_engine = "auto" if engine == "compiled" else engine
     reader, time, features = reader_for(form, read, embedding_size, plain_engine)
     learn = choose("initial state", initial_state, {"zero": False, "learned": True})
-    if options.get("dropout") and options.get("num_layers", 1) == 1:
-        raise UserError("dropout acts between recurrent layers: set num_layers to 2 or more")
+    if (
+        options.get("num_layers", 1) > 1
+    ):  # the layer drops between its own, and the model after them
+        options["dropout"] = dropout
     if options.get("bidirectional") and form.causal:
         raise UserError("a bidirectional model would read the very tokens that it must predict")
     layer = kind(features, batch_first=True, engine=engine, learn_initial_state=learn, **options)
@@ -90,7 +96,7 @@ def build(
         chrono_(layer, max_steps=time)
     if forget_bias is not None:
         forget_bias_(layer, forget_bias)
-    return SequenceModel(reader, layer, form.output_size, form.every_step, plain_engine)
+    return SequenceModel(reader, layer, form.output_size, form.every_step, dropout, plain_engine)
 
 
 def build_baseline(kind: type[RecurrentLayer], form: Form, **options: Any) -> SequenceModel:

@@ -23,6 +23,7 @@ from handgrad.readers.numbers import (
 
 SAMPLE = 2000  # the cells, spread over the column, that show its kind
 LARGEST = 1e30
+USUAL_GAPS = {spelling: "nan" for gap in NO_NUMBER for spelling in (gap, gap.upper())}
 
 
 def label_key(label: str) -> str:
@@ -40,7 +41,7 @@ class Labels(NamedTuple):
 @dataclass(eq=False)
 class Column:
     name: str
-    cells: np.ndarray  # strings, without spaces around them
+    joined: str  # the cells, stripped, with a NUL between them: far smaller than a list
     source: str
     lines: np.ndarray
     spelling: Spelling
@@ -50,11 +51,14 @@ class Column:
     def place(self, row: int) -> str:
         return f"{self.source}, line {self.lines[row]}, column {self.name!r}"
 
+    def cells(self) -> list[str]:
+        return self.joined.split("\0")
+
     @cached_property
     def _sample(self) -> list[str]:
-        filled = self.cells[self.cells != ""]
+        filled = list(filter(None, self.cells()))
         for step in (max(1, len(filled) // SAMPLE), 1):
-            if found := [c for c in filled[::step].tolist() if c.lower() not in NO_NUMBER]:
+            if found := [c for c in filled[::step] if c.lower() not in NO_NUMBER]:
                 return found
         return []
 
@@ -80,9 +84,10 @@ class Column:
         """float64, with NaN for a missing cell."""
         mark = self._mark()
         try:
-            if mark == "comma" or (np.strings.find(self.cells, "_") >= 0).any():
-                raise ValueError
-            values = self.cells.astype(np.float64)
+            if "_" in self.joined or (mark == "comma" and "." in self.joined):
+                raise ValueError  # float() would take 1_0 for ten, and 1.000 for one
+            cells = (self.joined.replace(",", ".") if mark == "comma" else self.joined).split("\0")
+            values = np.fromiter(map(float, map(USUAL_GAPS.get, cells, cells)), float, len(cells))
         except ValueError:
             names, codes = self._distinct()
             parsed = [parse_number(name, mark) for name in names]
@@ -101,17 +106,19 @@ class Column:
             for cell in self._sample:
                 if sign in cell and parse_number(cell, "comma") is not None:
                     fix = "set data.decimal to point or comma"
-                    self._refuse(self.cells == cell, f"may have a decimal or thousands mark: {fix}")
+                    self._refuse(
+                        self.cells().index(cell), f"may have a decimal or thousands mark: {fix}"
+                    )
         return "point"
 
     @cached_property
     def seconds(self) -> np.ndarray:
         """Dates as seconds since 1970, with NaN for a missing cell."""
         names, codes = self._distinct()
-        shown, unclear = date_order(names)
+        shown, unclear = date_order([name for name in names if not name[:4].isdigit()])
         if unclear and not self.spelling.date_order:
             fix = "set data.date_order to dmy or mdy"
-            self._refuse(self.cells == unclear, f"may have the day or the month first: {fix}")
+            self._refuse(self.cells().index(unclear), f"may have the day or the month first: {fix}")
         values = parse_dates(names, self.spelling.date_order or shown)
         for code in np.flatnonzero(np.isnan(values)):
             if names[code].lower() not in NO_NUMBER:
@@ -145,9 +152,9 @@ class Column:
     def _distinct(self) -> tuple[list[str], np.ndarray]:
         """The different cells, in the order that they first appear, and each row's."""
         found: defaultdict[str, int] = defaultdict(count().__next__)
-        codes = np.fromiter(map(found.__getitem__, self.cells.tolist()), np.intp, len(self.cells))
+        codes = np.fromiter(map(found.__getitem__, self.cells()), np.intp, len(self.lines))
         return list(found), codes
 
-    def _refuse(self, rows: np.ndarray, fault: str) -> NoReturn:
-        row = int(rows.argmax())
-        raise UserError(f"{self.place(row)}: {self.cells[row][:40]!r} {fault}")
+    def _refuse(self, rows: np.ndarray | int, fault: str) -> NoReturn:
+        row = rows if isinstance(rows, int) else int(rows.argmax())
+        raise UserError(f"{self.place(row)}: {self.cells()[row][:40]!r} {fault}")

@@ -9,6 +9,7 @@ import numpy as np
 
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _YEAR_LAST = re.compile(r"^(\d\d?)([./-])(\d\d?)\2(\d{4}|\d\d)\b")
+_NO_MONTH = re.compile(r"\d{4}\D(1[3-9]|[23]\d)")
 _DATE = re.compile(
     rf"(?:{_YEAR_LAST.pattern}|\d{{4}}[./-]\d\d?[./-]\d\d?|(19|20)\d\d[/-](0\d|1[012])"
     rf"|(\d\d?[ -])?{_MONTH}\.?[ -](\d\d?,? )?\d{{2,4}})([T, ]+\d\d?:\d\d.{{0,20}})?",
@@ -17,6 +18,8 @@ _DATE = re.compile(
 
 
 def _plain(cell: str) -> str:
+    if cell.isascii():
+        return cell
     return re.sub("[年月]", "-", unicodedata.normalize("NFKC", cell).replace("日", "")).rstrip("-")
 
 
@@ -51,16 +54,16 @@ def parse_dates(cells: Sequence[str], order: str | None) -> np.ndarray:
             dates = pd.to_datetime(list(texts), format=form, errors="coerce", utc=True)
         return np.array((dates - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(seconds=1), float)
 
-    texts = [_YEAR_LAST.sub(year_first, _plain(cell)) for cell in cells]
-    result = seconds(texts, "ISO8601")
-    for form in (None, "mixed"):  # the first cell's format for all, then slowly cell by cell
-        left = [
-            place
-            for place in np.flatnonzero(np.isnan(result)).tolist()
-            if looks_like_date(cells[place])
-        ]
+    result = seconds(cells, "ISO8601")
+    odd = (
+        place
+        for place in np.flatnonzero(np.isnan(result)).tolist()
+        if looks_like_date(cells[place])
+    )
+    texts = {place: _YEAR_LAST.sub(year_first, _plain(cells[place])) for place in odd}
+    for form in ("ISO8601", None, "mixed"):  # None is the first cell's; "mixed" is slow
         # pandas would swap day and month to make sense of 2024-31-01.
-        left = [p for p in left if not re.match(r"\d{4}\D(1[3-9]|[23]\d)", texts[p])]
+        left = [p for p in texts if np.isnan(result[p]) and not _NO_MONTH.match(texts[p])]
         if left:
             result[left] = seconds([texts[place] for place in left], form)
     return result

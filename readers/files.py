@@ -1,6 +1,7 @@
 """What every reader does first: find the file, check its size, decode it."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,11 +60,11 @@ def read_text(path: str | Path, encoding: str) -> str:
     return text
 
 
-def pieces(text: str, size: int = 2**22) -> Iterator[str]:
-    """Parts that end at a line's end or a space, so that no step needs a copy of the whole."""
-    start = 0
+def pieces(text: str, size: int = 2**22, marks: str = "\n ") -> Iterator[str]:
+    """Parts that end with one of the `marks`, so that no step needs a copy of the whole."""
+    start, mark = 0, re.compile(f"[{marks}]")
     while start < len(text):
-        ends = (text.find(mark, start + size, start + 2 * size) for mark in "\n ")
-        end = next((place + 1 for place in ends if place >= 0), start + 2 * size)
+        found = mark.search(text, start + size)
+        end = found.end() if found else len(text)
         yield text[start:end]
         start = end

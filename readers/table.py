@@ -6,7 +6,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from io import StringIO
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from handgrad.errors import UserError
 from handgrad.readers.columns import Column
-from handgrad.readers.files import Spelling, read_text
+from handgrad.readers.files import Spelling, pieces, read_text
 from handgrad.readers.numbers import decimal_mark
 
 SEPARATORS = "\t;|,"  # a comma comes last, since it may be a decimal mark
@@ -23,7 +24,6 @@ MOST_COLUMNS = 20_000
 SUMMARY = re.compile(
     r"(grand |sub)?(totals?|sum|summe|gesamt|average|mean|合计|合計|总计|итого):?", re.IGNORECASE
 )
-TEXT = np.dtypes.StringDType()
 
 
 def name_key(name: str) -> str:
@@ -67,28 +67,28 @@ def parse_table(text: str, source: str, spelling: Spelling, expected: Sequence[s
         raise UserError(f"{source} has {len(header):,} columns, over the limit of {MOST_COLUMNS:,}")
     notes: list[str] = []
     rows = _body(_records(text, separator, source), header_line, header, source, notes)
-    blocks, numbers = [], []
-    while block := list(islice(rows, max(1, 20_000 // len(header)))):
+    blocks, numbers, head = [], [], list[str]()
+    while block := list(islice(rows, 256)):
         lines, cells = zip(*block, strict=True)
         numbers.append(np.array(lines))
-        blocks.append(np.strings.strip(np.array(cells, TEXT)))
+        blocks.append(["\0".join(map(str.strip, column)) for column in zip(*cells, strict=True)])
+        head = head or [cell.strip() for row in cells for cell in row]
     if not blocks:
         raise UserError(f"{source} has no rows below its header, which is line {header_line}")
-    starts = np.concatenate(numbers)
-    mark = spelling.decimal or decimal_mark(blocks[0].ravel().tolist())
+    starts, mark = np.concatenate(numbers), spelling.decimal or decimal_mark(head)
     columns = []
     for place, name in enumerate(header):
-        values = np.concatenate([block[:, place] for block in blocks])
-        if name.strip() or (values != "").any():
+        joined = "\0".join(block[place] for block in blocks)
+        if name.strip() or joined.strip("\0"):
             name = " ".join(name.split()) or f"column {place + 1}"
-            columns.append(Column(name, values, source, starts, spelling, mark, separator))
+            columns.append(Column(name, joined, source, starts, spelling, mark, separator))
     return _without_summary(Table(source, columns, starts, notes))
 
 
 def _records(text: str, separator: str, source: str | None) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with its first line. Without `source`, a bad quote ends it."""
     csv.field_size_limit(max(csv.field_size_limit(), 2**24))
-    lines = (match[0] for match in re.finditer(r".*\n|.+", text))
+    lines = chain.from_iterable(map(StringIO, pieces(text, 2**18, "\n")))
     # Files with tabs seldom quote: there a quotation mark is text, unless it fits as a quote.
     plain = separator == "\t" and re.search(r'(^|\t)"(?!([^"]|"")*+" *(\t|$))', text, re.MULTILINE)
     quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
@@ -165,12 +165,12 @@ def _body(
 def _without_summary(table: Table) -> Table:
     """Leave out last rows that start with a word such as Total, unless it is a usual value."""
     while len(table.lines) > 1:
-        first = next((column for column in table.columns if column.cells[-1]), None)
-        word = first.cells[-1] if first else ""
-        if not first or not SUMMARY.fullmatch(word) or (first.cells[:-1] == word).any():
+        first = next((c for c in table.columns if not c.joined.endswith("\0")), None)
+        word = first.joined.rpartition("\0")[2] if first else ""
+        if not first or not SUMMARY.fullmatch(word) or first.cells().count(word) > 1:
             break
         table.notes.append(f"left out line {table.lines[-1]}, which starts with {word!r}")
         table.lines = table.lines[:-1]
         for column in table.columns:
-            column.cells, column.lines = column.cells[:-1], table.lines
+            column.joined, column.lines = column.joined.rpartition("\0")[0], table.lines
     return table

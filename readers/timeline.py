@@ -51,7 +51,11 @@ def timeline(table: Table, name: str | None, notes: list[str]) -> Timeline:
     times = column.seconds if dates else column.numbers
     if (missing := np.isnan(times)).any():
         raise UserError(f"{column.place(int(missing.argmax()))}: the time is missing")
-    clocks = [c for c in table.columns if re.fullmatch(r"\d\d?:\d\d(:\d\d)?", c.cells[0])]
+    clocks = [
+        c
+        for c in table.columns
+        if re.fullmatch(r"\d\d?:\d\d(:\d\d)?( [AP]M)?", c.joined[:20].partition("\0")[0])
+    ]
     if dates and clocks:  # the day and the time of day have a column each
         times = times + clocks[0].time_of_day()
     rows = np.arange(len(times))[:: -1 if times[0] > times[-1] else 1]
@@ -62,7 +66,7 @@ def timeline(table: Table, name: str | None, notes: list[str]) -> Timeline:
     if (gaps == 0).sum() > MOST_REPEATED * len(gaps):
         row = order[(gaps == 0).argmax() + 1]
         raise UserError(
-            f"{column.place(row)}: {column.cells[row]!r} repeats. A series has one row for each "
+            f"{column.place(row)}: {column.cells()[row]!r} repeats. A series has one row for each "
             "time: keep one series in the file, or choose the column with data.time"
         )
     usual = np.median(gaps) if gaps.size else 1

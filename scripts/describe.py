@@ -5,6 +5,7 @@ import sys
 from omegaconf import DictConfig
 
 from handgrad.conf.launch import checked, config_folders, launch
+from handgrad.conf.overrides import SWEEP_FLAGS
 from handgrad.scripts.main import main
 from handgrad.scripts.output import print_notes, print_table
 
@@ -32,7 +33,8 @@ def _size(shape: tuple[int, ...]) -> str:
 
 
 def run(words: list[str]) -> None:
-    launch(describe, words)
+    sweep = any(word in SWEEP_FLAGS for word in words)  # an experiment may ask for one itself
+    launch(describe, words if sweep else [*words, "hydra.mode=RUN"])
 
 
 if __name__ == "__main__":

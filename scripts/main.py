@@ -10,10 +10,11 @@ from handgrad.errors import UserError, unknown
 
 COMMANDS = {
     "train": "train a model, or with -m a sweep of them",
-    "list": "the experiments, models, data sets and other choices",
+    "list": "the experiments, models, data sets, lessons and other choices",
     "describe": "each layer's output shape, parameters and receptive field",
     "compare": "check hand-written layers against torch.nn and finite differences",
     "report": "diagnose runs, and write their pictures to one HTML page",
+    "explain": "a worked example of the mathematics, step by step",
     "evaluate": "score a trained run on its test data, or on a new file",
     "predict": "write a trained run's answers for new data as CSV",
     "sample": "write text with a trained language model",

@@ -4,9 +4,8 @@ from argparse import ArgumentParser
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NoReturn, TextIO
 
-from rich.cells import cell_len
-
 from handgrad.errors import UserError
+from handgrad.storage.tables import as_columns
 
 
 class Parser(ArgumentParser):
@@ -28,7 +27,7 @@ def print_metrics(metrics: Mapping[str, float]) -> None:
 
 
 def figure(value: float) -> str:
-    return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1e9 else f"{value:.2e}"
+    return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1e6 else f"{value:.2e}"
 
 
 def print_findings(findings: Sequence[object], tracked: bool) -> None:
@@ -41,14 +40,4 @@ def print_findings(findings: Sequence[object], tracked: bool) -> None:
 def print_table(
     header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1
 ) -> None:
-    """Aligned and never wrapped or cut. The columns after the text ones are set to the right."""
-    lines = [header, *rows]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    for line in lines:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
-        cells = [
-            cell + gap if place < text_columns else gap + cell
-            for place, (cell, gap) in enumerate(zip(line, gaps, strict=True))
-        ]
-        print("  ".join(cells).rstrip())
+    print(*as_columns(header, rows, text_columns), sep="\n")

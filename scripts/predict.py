@@ -10,7 +10,8 @@ from handgrad.errors import UserError
 from handgrad.scripts.main import main
 from handgrad.scripts.output import print_notes
 from handgrad.scripts.stored import run_parser, spelling_of
-from handgrad.storage.files import as_csv, replacing
+from handgrad.storage.files import replacing
+from handgrad.storage.tables import as_csv
 
 
 def run(words: list[str]) -> None:

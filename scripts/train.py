@@ -13,8 +13,9 @@ from handgrad.conf.overrides import sweep_job
 from handgrad.conf.schema import Config
 from handgrad.errors import UserError
 from handgrad.scripts.main import main
-from handgrad.scripts.output import print_findings, print_metrics, print_notes, print_table
+from handgrad.scripts.output import print_findings, print_metrics, print_notes
 from handgrad.scripts.process import prepare_for_training
+from handgrad.scripts.sweep import report
 from handgrad.storage import files, folders, sweeps
 
 
@@ -54,36 +55,6 @@ def job(settings: DictConfig) -> None:
         print(f"error: {error}", file=sys.stderr)
 
 
-def report(sweep: Path) -> int:
-    """Print and save the sweep's table. Returns the number of jobs that failed."""
-    rows = sweeps.collect(sweep)
-    if not rows:  # it never began
-        (sweep / sweeps.SWEEP).unlink()
-        sweep.rmdir()
-        return 0
-    sweeps.write_results(sweep, rows)
-    names = sorted(sweeps.metric_names(rows), reverse=True)
-    metrics = [m for m in names if m.startswith(("val/", "test/")) and m != "test/loss"]
-    metrics = [m for m in metrics if "baseline" not in m and m != "val/rmse"]
-    lines = []
-    for row in rows:
-        runs = f"{len(row.runs)}" + (f" ({row.failed} failed)" if row.failed else "")
-        cells = [_mean_and_spread(*row.summary(metric)) for metric in metrics]
-        cells.append(f"{row.summary('train/seconds')[0]:.1f}")
-        lines.append([*row.settings.values(), runs, *(cells if row.runs else [""] * len(cells))])
-    print("\nMean ± standard deviation over seeds\n")
-    print_table(
-        [*rows[0].settings, "runs", *metrics, "seconds"], lines, text_columns=len(rows[0].settings)
-    )
-    print(f"\nTable: {sweep / sweeps.RESULTS}")
-    _point_to("Sweep", sweep)
-    return sum(row.failed for row in rows)
-
-
-def _mean_and_spread(mean: float, spread: float | None) -> str:
-    return f"{mean:.4f}" + ("" if spread is None else f" ± {spread:.4f}")
-
-
 def _point_to(kind: str, folder: Path) -> None:
     board = Path(sys.executable).with_name("tensorboard")  # a venv need not be activated
     command = str(board) if board.exists() and not shutil.which("tensorboard") else "tensorboard"
@@ -91,18 +62,28 @@ def _point_to(kind: str, folder: Path) -> None:
     print(f"See the curves and gradients: {shlex.join([command, '--logdir', str(folder)])}")
 
 
+def _finish(sweep: Path) -> int:
+    if not any(sweep.glob(f"*/{sweeps.JOB}")):  # it never began
+        (sweep / sweeps.SWEEP).unlink()
+        sweep.rmdir()
+        return 0
+    failed = report(sweep)
+    _point_to("Sweep", sweep)
+    return failed
+
+
 def run(words: list[str]) -> None:
     claimed: list[Path] = []
 
-    def claim_sweep(run_dir: str | None) -> Path:
+    def claim_sweep(name: str, run_dir: str | None) -> Path:
         if not claimed:
-            claimed.append(folders.claim("sweep", run_dir, sweeps.SWEEP))
+            claimed.append(folders.claim(name, run_dir, sweeps.SWEEP))
         return claimed[0]
 
     try:
         launch(job, words, claim_sweep)
     finally:
-        failed = report(claimed[0]) if claimed else 0
+        failed = _finish(claimed[0]) if claimed else 0
     if failed:
         raise UserError(f"{failed} of the sweep's jobs failed, each with its cause above")
 

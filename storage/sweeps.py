@@ -4,18 +4,23 @@ from dataclasses import dataclass, field
 from math import isfinite, nan
 from pathlib import Path
 from statistics import fmean, stdev
+from typing import Any
 
-from handgrad.storage.files import METRICS, as_csv, read_json, write_text
+import yaml
+
+from handgrad.storage.files import CONFIG, METRICS, read_json, write_text
+from handgrad.storage.tables import as_csv
 
 SWEEP = "multirun.yaml"  # Hydra's record of the sweep
 JOB = "job.json"  # in each job's folder: its number, and the swept settings
-RESULTS = "results.csv"
+RESULTS, PLOT = "results.csv", "results.png"
 
 
 @dataclass
 class Row:
     settings: dict[str, str]
     runs: list[dict[str, float | None]] = field(default_factory=list)
+    folders: list[Path] = field(default_factory=list)  # of those runs
     failed: int = 0
 
     def summary(self, metric: str) -> tuple[float, float | None]:
@@ -37,6 +42,7 @@ def collect(folder: Path) -> list[Row]:
         row = rows.setdefault(tuple(settings.items()), Row(settings))
         if (run / METRICS).exists():
             row.runs.append(read_json(run / METRICS))
+            row.folders.append(run)
         else:
             row.failed += 1
     return list(rows.values())
@@ -44,6 +50,12 @@ def collect(folder: Path) -> list[Row]:
 
 def metric_names(rows: list[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for run in row.runs for name in run))
+
+
+def first_config(rows: list[Row]) -> dict[str, Any]:
+    """The settings of the first job that finished, if any did."""
+    folders = [folder for row in rows for folder in row.folders]
+    return yaml.safe_load((folders[0] / CONFIG).read_bytes()) if folders else {}
 
 
 def write_results(folder: Path, rows: list[Row]) -> None:

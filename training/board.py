@@ -11,7 +11,7 @@ from torch.utils.tensorboard.summary import hparams
 from handgrad.conf.mistakes import all_keys
 
 USUAL = ("model.name", "data.name", "optimizer.lr", "seed", "parameters")
-LEFT_OUT = ("name", "run_dir", "data.root", "data.path")
+LEFT_OUT = ("name", "variants", "show", "run_dir", "data.root", "data.path")
 
 
 class RunLogger(TensorBoardLogger):

@@ -151,15 +151,13 @@ def _mistaken_images(images: Tensor, captions: Sequence[str]) -> np.ndarray:
 
 
 def _show_convolutions(writer: "SummaryWriter", model: nn.Module, test: Part, step: int) -> None:
-    """Each convolution's kernels, a row for each output map, and its maps for one test image."""
+    """Each convolution's kernels, a column for each output map, and its maps for one test image."""
 
     def show(convolution: Any, inputs: Any, output: Tensor) -> None:
         name, W = names[convolution], convolution.weight[:MOST_MAPS, :16].cpu()
         whole = W.shape[1] in (1, 3) and next(iter(names)) is convolution
-        kernels = W if whole else W.flatten(0, 1)[:, None]
-        tiles = _tiled(
-            0.5 + kernels / (2 * W.abs().max().clamp(min=1e-30)), 8 if whole else W.shape[1]
-        )
+        kernels = W if whole else W.transpose(0, 1).flatten(0, 1)[:, None]
+        tiles = _tiled(0.5 + kernels / (2 * W.abs().max().clamp(min=1e-30)), 8 if whole else len(W))
         writer.add_image(f"kernels/{name}", tiles, step)
         maps = _stretched(output[0, :MOST_MAPS, None].cpu())
         writer.add_image(f"feature_maps/{name}", _tiled(maps, 8), step)

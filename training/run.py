@@ -16,6 +16,7 @@ from handgrad.conf.schema import Config
 from handgrad.errors import UserError, choose
 from handgrad.gradients import Finding, GradientMonitor
 from handgrad.gradients.diagnosis import with_one_remedy
+from handgrad.gradients.summary import summary
 from handgrad.gradients.watcher import name_filter
 from handgrad.storage import files
 from handgrad.storage.checkpoint import FORMAT_VERSION
@@ -80,6 +81,9 @@ class Run:
         (validation,) = trainer.validate(self.task, self.data, verbose=False)
         (test,) = trainer.test(self.task, self.data, verbose=False)
         metrics = {**test, **validation, **training, "best/epoch": best["epoch"] + 1}
+        metrics["parameters"] = self.parameters
+        for history in self._monitor.histories:
+            metrics |= summary(history)
         logger.log_metrics(
             {tag: metrics[name] for name, tag in shown.items()}, best["global_step"] - 1
         )

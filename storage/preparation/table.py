@@ -13,7 +13,7 @@ from handgrad.errors import UserError
 from handgrad.models.form import Form
 from handgrad.readers.columns import Column, label_key
 from handgrad.readers.files import Spelling, read_text
-from handgrad.readers.table import TEXT, Table, parse_table, read_table
+from handgrad.readers.table import Table, parse_table, read_table
 from handgrad.storage.parts import Records
 from handgrad.storage.preparation.base import Preparation
 from handgrad.storage.preparation.scaling import Scaler
@@ -69,7 +69,13 @@ class TablePreparation(Preparation, kind="table"):
                 lines = source
         if self.text and lines:
             numbers = np.arange(1, len(lines) + 1)
-            column = Column(self.text, np.array(lines, TEXT), "the input", numbers, spelling)
+            column = Column(
+                self.text,
+                "\0".join(line.replace("\0", " ") for line in lines),
+                "the input",
+                numbers,
+                spelling,
+            )
             table = Table("the input", [column], numbers, [])
         else:
             table = as_table(source, spelling, [*needed, self.target])
@@ -112,9 +118,9 @@ class TablePreparation(Preparation, kind="table"):
             numbers=self._numbers(table, notes), codes=self._codes(table, slots, notes),
         )  # fmt: skip
         if self.text and self.vocabulary:
-            cells = table.column(self.text).cells
+            cells = table.column(self.text).cells()
             tokens, lengths = sentences or tokenise_sentences(
-                cells.tolist(), self.vocabulary.level, self.max_length
+                cells, self.vocabulary.level, self.max_length
             )
             if cut := (lengths == self.max_length).sum():
                 notes.append(f"{cut:,} texts end at data.max_length={self.max_length} tokens")

@@ -5,15 +5,19 @@ import pytest
 from handgrad.conf.choices import GROUPS, choices
 
 
+def needs_no_files(name):
+    return not re.search("mnist|fashion|13002|shakespeare|text|table|series|arrays|folder", name)
+
+
 def test_list_describes_every_choice(handgrad):
     lines = [line for line in handgrad("list").out.splitlines() if line]
-    assert all(re.fullmatch(r"\w+=\w+ +\S.*", line) for line in lines)
+    assert all(re.fullmatch(r"\w+[= ]\w+ +\S.*", line) for line in lines)
     assert {"model=torch_lstm", "data=mnist"} < {line.split()[0] for line in lines}
 
 
 @pytest.mark.parametrize(
     "choice",
-    [f"{group}={name}" for group in GROUPS for name in choices(group) if "mnist" not in name],
+    [f"{group}={name}" for group in GROUPS for name in choices(group) if needs_no_files(name)],
 )
 def test_every_choice_builds(handgrad, choice):
     assert re.search(r"total +[\d,]+", handgrad("describe", choice).out)

@@ -30,7 +30,7 @@ MISTAKES = {
     "train model.hidden_size=0": "hidden_size must be greater than zero",
     "train model.hidden_size=1000000": "parameters",
     "train model.engine=manul": "did you mean 'manual'",
-    "train model.dropout=0.5": "num_layers",
+    "train model.dropout=1.5": "from 0 to 1",
     "train model=mlp model.hidden_sizes=64": "model.hidden_sizes",
     "train model=mlp model.hidden_sizes=64,32": "[ ] for a list",
     "train model=mlp model.dropout=2": "from 0 to 1",

@@ -172,7 +172,8 @@ def test_a_series_is_split_in_time_whatever_the_order_of_its_rows():
     train, val, test = (part.rows for part in data.parts.values())
     assert (train[-1] + 2, val[-1] + 2, test[-1] + 2) == (val[0], test[0], 600)
     split = frame.assign(time=frame["time"].dt.date, clock=frame["time"].dt.time)
-    for other in (frame[::-1], frame.sample(frac=1, random_state=0), split[::-1]):
+    british = frame.assign(time=frame["time"].dt.strftime("%d/%m/%Y %H:%M"))[::-1]
+    for other in (british, frame[::-1], frame.sample(frac=1, random_state=0), split[::-1]):
         assert series(other).fingerprint == data.fingerprint
     frame.loc[int(test[0]) :, "level"] *= 50
     assert series(frame).preparation == data.preparation

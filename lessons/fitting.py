@@ -1,0 +1,19 @@
+"""The plain training loop that the lessons share."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from torch.optim import Adam
+
+from handgrad.gradients.clipping import clip_by_norm_
+
+
+def fit(model: nn.Module, loss: Callable[[], Tensor], steps: int, lr: float) -> None:
+    """Adam with clipping, at a rate that falls to zero. `loss()` makes its own batch."""
+    optimizer = Adam(model.parameters(), fused=True)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = lr * (1 - step / steps)
+        optimizer.zero_grad()
+        loss().backward()
+        clip_by_norm_(model.parameters(), 1)
+        optimizer.step()

@@ -1,0 +1,1 @@
+"""One lesson a file. Its docstring is its summary, and `explain(page, **inputs)` writes it."""

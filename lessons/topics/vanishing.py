@@ -1,0 +1,71 @@
+"""Gradients vanish through deep sigmoid layers, and what cures that"""
+
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor
+
+from handgrad.lessons.page import Page, Seed
+from handgrad.models import MLP
+from handgrad.models.layers import CrossEntropyLoss, Linear, Sigmoid
+
+NETWORKS: dict[str, dict[str, Any]] = {
+    "sigmoid": {"activation": "sigmoid", "init": "xavier"},
+    "ReLU": {"activation": "relu"},
+    "Leaky ReLU": {"activation": "leaky_relu"},
+    "ELU": {"activation": "elu", "init": "xavier"},
+    "sigmoid, batch norm": {"activation": "sigmoid", "init": "xavier", "batch_norm": True},
+    "sigmoid, residual": {"activation": "sigmoid", "init": "xavier", "residual": True},
+}
+
+
+def deltas(mlp: MLP, x: Tensor, y: Tensor) -> list[Tensor]:
+    """δˡ = ∂J/∂zˡ for each layer, from the first to the output."""
+    z: list[Tensor] = []
+    for layer in mlp.modules():
+        if isinstance(layer, Linear):
+            layer.register_forward_hook(lambda layer, inputs, output: z.append(output))
+    return list(torch.autograd.grad(CrossEntropyLoss(engine="manual")(mlp(x), y), z))
+
+
+def explain(
+    page: Page,
+    depth: Annotated[int, 1, 200] = 10,
+    width: Annotated[int, 2, 512] = 32,
+    seed: Seed = 0,
+) -> None:
+    z = torch.linspace(-6, 6, 241, dtype=torch.float64, requires_grad=True)
+    s = Sigmoid(engine="autograd")(z)
+    (first,) = torch.autograd.grad(s.sum(), z, create_graph=True)
+    (second,) = torch.autograd.grad(first.sum(), z)
+    page.say("The sigmoid's derivatives, measured from z = −6 to 6:")
+    page.show("largest σ′", first.max())
+    page.show("largest gap between σ′ and σ (1 − σ)", (first - s * (1 - s)).abs().max(), 2)
+    page.show(
+        "largest gap between σ″ and σ (1 − σ)(1 − 2σ)",
+        (second - s * (1 - s) * (1 - 2 * s)).abs().max(),
+        2,
+    )
+
+    page.say(
+        "Each layer back multiplies δ by Wᵀ and by the first derivative f′; higher "
+        "derivatives play no "
+        "part. A ReLU has f′ = 1 wherever it is on. Batch norm rescales each z, and δ with it. A "
+        "residual layer, y = f(x) + x, gives δ a way round."
+    )
+    slopes, depths = page.panels(2)
+    x, y = torch.randn(256, width, dtype=torch.float64), torch.randint(2, (256,))
+    rows = []
+    for name, options in NETWORKS.items():
+        mlp = MLP(width, [width] * depth, 2, engine="manual", **options).double()
+        sizes = [delta.norm().item() for delta in deltas(mlp, x, y)]
+        rows.append((name, sizes[0], sizes[-1], sizes[0] / sizes[-1]))
+        depths.semilogy(range(1, depth + 2), sizes, ".-", label=name)
+    page.table(["network", "‖δ‖, first layer", "‖δ‖, output", "ratio"], rows, digits=3)
+    for label, curve in (("σ", s), ("σ′", first), ("σ″", second)):
+        slopes.plot(z.detach(), curve.detach(), label=label)
+    slopes.set(xlabel="z")
+    depths.set(xlabel="layer", ylabel="‖δ‖ before training")
+    for axes in (slopes, depths):
+        axes.legend(fontsize=8)
+        axes.grid(alpha=0.3)
