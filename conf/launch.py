@@ -11,6 +11,7 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
@@ -39,9 +40,9 @@ def launch(
     OmegaConf.register_new_resolver("sweep_folder", claim, use_cache=True, replace=True)
     mistakes: list[UserError] = []
 
-    def job(config: DictConfig) -> None:
+    def job(config: DictConfig) -> Any:
         try:
-            task(config)
+            return task(config)
         except UserError as error:  # raised through Hydra, it would gain a second line
             mistakes.append(error)
         except OmegaConfBaseException as error:
@@ -82,7 +83,16 @@ def checked(config: DictConfig) -> Config:
     for key in ("path", "root"):  # so that the run finds its data from any folder
         if values["data"].get(key):
             values["data"][key] = str(Path(values["data"][key]).expanduser().absolute())
+    module, own, _ = values["model"]["name"].partition(":")
+    if own and not all(part.isidentifier() for part in module.split(".")):
+        raise UserError(
+            f"name the model as MODULE:CLASS, with its file in --config-dir, not {module}"
+        )
     return Config.from_plain(values | {"variants": {}})
+
+
+def is_sweep() -> bool:
+    return HydraConfig.get().mode == RunMode.MULTIRUN
 
 
 def config_folders() -> list[Path]:

@@ -1,14 +1,12 @@
 """Command-line words on their way to Hydra's override grammar."""
 
 import re
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
-import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
-from hydra.types import RunMode
 
 from handgrad.errors import UserError
 
@@ -57,24 +55,19 @@ def _quoted(text: str) -> str:
     return QuotedString(no_interpolation, Quote.single).with_quotes()
 
 
-def sweep_job(record: str) -> tuple[Path, int, dict[str, str]] | None:
-    """Inside a sweep: its folder, this job's number, and this job's values of the swept keys.
-
-    `record` names the file in which Hydra saved the whole sweep.
-    """
-    hydra = HydraConfig.get()
-    if hydra.mode != RunMode.MULTIRUN:
-        return None
-    folder, parser = Path(hydra.sweep.dir), OverridesParser.create()
-    whole = yaml.safe_load((folder / record).read_bytes())["hydra"]
-    words = [f"{key}={values}" for key, values in (whole["sweeper"].get("params") or {}).items()]
-    asked = parser.parse_overrides([*words, *whole["overrides"]["task"]])
+def swept_values(words: list[str]) -> dict[str, str]:
+    """Inside a sweep that `words` started: this job's values of the keys that vary."""
+    hydra, parser = HydraConfig.get(), OverridesParser.create()
+    listed = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
+    typed = takewhile(lambda word: not word.startswith("-"), for_hydra(words))
+    asked = parser.parse_overrides([*listed, *typed])
     is_swept = {override.key_or_group: override.is_sweep_override() for override in asked}
     own = parser.parse_overrides(list(hydra.overrides.task))
-    swept = {o.key_or_group: _shown(o) for o in own if is_swept.get(o.key_or_group, True)}
-    return folder, int(hydra.job.num), swept
+    return {o.key_or_group: _shown(o) for o in own if is_swept.get(o.key_or_group, True)}
 
 
 def _shown(override: Override) -> str:
     value = override.value()
+    if isinstance(value, float) and len(repr(value)) > 12:  # drawn by a search
+        return f"{value:.4g}"
     return value if isinstance(value, str) else override.get_value_element_as_str()

@@ -8,6 +8,13 @@ from typing import Any
 from handgrad.errors import UserError, require_positive, unknown
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed", "32", "64")
+MOST_DEVICES = 64
+CHANGEABLE = (
+    "trainer.max_epochs", "trainer.patience", "trainer.gradient_clip_val", "trainer.accelerator",
+    "trainer.checkpoint_minutes", "optimizer.lr", "model.engine", "data.path", "data.root",
+    "data.num_workers", "gradients.enabled", "gradients.points", "gradients.probes",
+)  # fmt: skip
+"""What `handgrad resume` may set. Anything else would make it another run."""
 
 
 @dataclass
@@ -187,7 +194,8 @@ class OptimizerConfig:
 @dataclass
 class TrainerConfig:
     accelerator: str = "auto"  # auto (CUDA if present, else CPU), cpu, gpu
-    devices: int = 1
+    devices: int = 1  # processes on each machine; -1 is one for each GPU, or two on the CPU
+    num_nodes: int = 1
     precision: str = "32-true"  # 32-true, 64-true, bf16-mixed, 16-mixed
     max_epochs: int = 10
     gradient_clip_val: float | None = None
@@ -197,13 +205,17 @@ class TrainerConfig:
         "val/loss"  # what picks the best checkpoint: val/loss, or a metric such as val/acc
     )
     patience: int | None = None  # stop after this many epochs without a better `monitor`
+    checkpoint_minutes: float = 2.0  # between saves within an epoch
 
     def __post_init__(self) -> None:
-        positive = ("max_epochs", "accumulate_grad_batches", "patience", "devices")
+        positive = ("max_epochs", "accumulate_grad_batches", "patience", "num_nodes")
         _require_positive("trainer", self, *positive)
         _require_between("trainer.gradient_clip_val", self.gradient_clip_val or 0, 0, float("inf"))
-        if self.devices > 1:
-            raise UserError("handgrad trains on one device: set trainer.devices=1")
+        _require_between("trainer.checkpoint_minutes", self.checkpoint_minutes, 0, float("inf"))
+        if self.devices not in (-1, *range(1, MOST_DEVICES + 1)):
+            raise UserError(
+                f"trainer.devices must be -1, or 1 to {MOST_DEVICES}, got {self.devices}"
+            )
         for key, known in (
             ("accelerator", ("auto", "cpu", "gpu", "cuda")),
             ("precision", PRECISIONS),

@@ -48,7 +48,8 @@ class Data(LightningDataModule):
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the examples as read and split. How a file was spelt or named is not in it."""
-        digest = hashlib.sha256()
+        digest = hashlib.sha256()  # scaled or numbered, different data could look the same
+        digest.update(repr(self.preparation.meanings()).encode())
         for tensor in self._tensors():
             digest.update(str(tuple(tensor.shape)).encode())
             digest.update(tensor.contiguous().numpy().reshape(-1).view("u1").data)
@@ -58,8 +59,15 @@ class Data(LightningDataModule):
         def epoch() -> tuple[int, int]:  # so every model sees the same batches
             return self.seed, self.trainer.current_epoch if self.trainer else 0
 
+        def done() -> int:
+            return (
+                self.trainer.fit_loop.epoch_loop.batch_progress.current.completed
+                if self.trainer
+                else 0
+            )
+
         size = self.batch_size * (self.trainer.world_size if self.trainer else 1)
-        return self._batches("train", size, epoch=epoch, distortion=self.distortion)
+        return self._batches("train", size, epoch=epoch, done=done, distortion=self.distortion)
 
     def val_dataloader(self) -> Batches:
         return self._batches("val", self.parts["val"].evaluation_batch(self.batch_size))

@@ -24,6 +24,7 @@ class Batches:
     part: Part
     size: int
     epoch: Callable[[], tuple[int, int]] | None = None
+    done: Callable[[], int] = lambda: 0  # the batches that a resumed epoch has behind it
     distortion: Distortion | None = None
     workers: int = 0
     rank: int = 0
@@ -39,17 +40,20 @@ class Batches:
         return len(self._edges) - 1
 
     def __iter__(self) -> Iterator[Batch]:
+        """A generator, since Lightning starts a pass before it has restored its place."""
         seed = self.epoch() if self.epoch else None
         order = self.part.order(self.size, np.random.default_rng(seed) if seed else None)
         jobs = (
-            (order[start:end], seed and (*seed, start + 1)) for start, end in pairwise(self._edges)
+            (order[start:end], seed and (*seed, start + 1))
+            for start, end in pairwise(self._edges[self.done() :])
         )
         maker: Any = _Maker(self.part, self.distortion, self.rank, self.ranks)
         if not self.workers:
-            return map(maker.__getitem__, jobs)
+            yield from map(maker.__getitem__, jobs)
+            return
         own = torch.Generator()  # a DataLoader would draw from the generator that dropout uses
         plain = ((rows.numpy(), key) for rows, key in jobs)
-        return iter(DataLoader(maker, None, sampler=plain, num_workers=self.workers, generator=own))
+        yield from DataLoader(maker, None, sampler=plain, num_workers=self.workers, generator=own)
 
 
 @dataclass

@@ -12,8 +12,7 @@ from torch._C import _current_graph_task_id as current_backward_pass
 from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.rnn import PackedSequence
 
-from handgrad.gradients.history import Layer
-from handgrad.gradients.layers import ACTIVATIONS, WEIGHTED, describe
+from handgrad.gradients.layers import ACTIVATIONS, WEIGHTED, View, describe
 from handgrad.gradients.statistics import norms
 from handgrad.models import RecurrentLayer
 from handgrad.models.hand_derived import under_transform
@@ -34,7 +33,7 @@ class Capture:
     """Keeps the latest training pass through the layers whose weights are among `parameters`."""
 
     def __init__(self, model: nn.Module, parameters: Collection[Tensor]) -> None:
-        self.layers: list[Layer] = []
+        self.views: list[View] = []
         self.recurrent: list[RecurrentCall] = []
         self._calls: Counter[str] = Counter()
         self._in_backward = self._after_ours = self._after_convolution = False
@@ -68,7 +67,7 @@ class Capture:
         ):
             return  # validation, or the repeat that activation checkpointing makes
         if self._in_backward:  # a new pass: another micro-batch, or another optimizer's turn
-            self.layers, self.recurrent, self._in_backward = [], [], False
+            self.views, self.recurrent, self._in_backward = [], [], False
             self._calls.clear()
         if not isinstance(module, ACTIVATIONS):  # those belong to whoever owns the layer before
             self._after_ours, self._after_convolution = ours, hasattr(module, "kernel_size")
@@ -82,12 +81,12 @@ class Capture:
                 RecurrentCall(name, module, *_copied((given.get("input"), given.get("hx")))), output
             )
         elif torch.is_tensor(output) and output.is_floating_point() and output.numel():
-            self.layers.append(
-                layer := describe(name, module, output.detach(), self._after_convolution)
+            self.views.append(
+                view := describe(name, module, output.detach(), self._after_convolution)
             )
             if isinstance(module, WEIGHTED):
                 self._on_gradient(
-                    output, lambda delta: setattr(layer, "delta", norms([delta]).item())
+                    output, lambda delta: setattr(view.layer, "delta", norms([delta]).item())
                 )
 
     def _recurrent(self, call: RecurrentCall, result: Any) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from handgrad.errors import UserError
+from handgrad.storage.files import write_text
 
 
 @dataclass
@@ -73,7 +74,17 @@ class History:
         records.append(record)
         if self.path:
             with self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(record, default=vars) + "\n")
+                file.write(_line(record))
+
+    @staticmethod
+    def resumed(path: Path, step: int) -> "History":
+        """What the file has from before `step`. Whatever came later is being done again."""
+        old = History.read(path) if step and path.exists() else History()
+        records: list[Point | Probe] = [*old.points, *old.probes]
+        write_text(path, "".join(_line(record) for record in records if record.step < step))
+        history = History.read(path)
+        history.path = path
+        return history
 
     @staticmethod
     def read(path: Path) -> "History":
@@ -89,3 +100,7 @@ class History:
             except (ValueError, TypeError, KeyError) as error:
                 raise UserError(f"{path} is damaged at line {number}") from error
         return history
+
+
+def _line(record: Point | Probe) -> str:
+    return json.dumps(record, default=vars) + "\n"

@@ -1,6 +1,8 @@
 """What a layer's weights and output say about its health."""
 
-from math import sqrt
+from dataclasses import dataclass, replace
+from itertools import chain
+from math import hypot, sqrt
 
 import torch
 from torch import Tensor, nn
@@ -33,11 +35,45 @@ LEAST_EXAMPLES = 16  # with fewer, a live ReLU is too often off for all of them
 MOST_COMPARED = 128  # units
 
 
-def describe(name: str, module: nn.Module, output: Tensor, after_convolution: bool) -> Layer:
+@dataclass
+class View:
+    """A layer as one process saw it, on its share of the batch."""
+
+    layer: Layer
+    values: int
+    peaks: Tensor | None = None  # for ReLUs, each unit's largest output
+
+
+def merged(processes: list[list[View]], loss_scale: float) -> list[Layer]:
+    """Each layer as one process would have seen it on the whole batch."""
+    by_name: dict[str, list[View]] = {}
+    for view in chain.from_iterable(processes):
+        by_name.setdefault(view.layer.name, []).append(view)
+    return [_merged(views, loss_scale) for views in by_name.values()]
+
+
+def _merged(views: list[View], loss_scale: float) -> Layer:
+    values = sum(view.values for view in views)
+    shares = [(view.values / values, view.layer) for view in views]
+    layer = replace(views[0].layer, mean=sum(share * part.mean for share, part in shares))
+    layer.std = hypot(
+        *(sqrt(share) * hypot(part.std, part.mean - layer.mean) for share, part in shares)
+    )
+    if layer.delta is not None:
+        layer.delta = hypot(*(part.delta or 0 for _, part in shares)) / loss_scale
+    if layer.saturated is not None:
+        layer.saturated = sum(share * (part.saturated or 0) for share, part in shares)
+    peaks = [view.peaks for view in views if view.peaks is not None]
+    if peaks and values >= LEAST_EXAMPLES * len(peaks[0]):
+        layer.dead = (torch.stack(peaks).amax(0) == 0).float().mean().item()
+    return layer
+
+
+def describe(name: str, module: nn.Module, output: Tensor, after_convolution: bool) -> View:
     output = output.to(torch.promote_types(output.dtype, torch.float32))
     mean = output.mean()
     std = norms([output - mean]).item() / sqrt(output.numel())
-    layer = Layer(name, type(module).__name__, mean.item(), std)
+    layer, peaks = Layer(name, type(module).__name__, mean.item(), std), None
     if isinstance(module, WEIGHTED):
         layer.gain = 0.0
         if not is_parametrized(module):  # reading such a weight runs code, which may keep state
@@ -45,10 +81,14 @@ def describe(name: str, module: nn.Module, output: Tensor, after_convolution: bo
             layer.gain, layer.identical = norms([W]).item() / sqrt(len(W)), identical_share(W)
     elif isinstance(module, RELUS) and output.dim() > 1:
         channels_first = output.dim() > 3 or after_convolution
-        layer.dead = dead_share(output.movedim(1, -1) if channels_first else output)
+        peaks = (
+            (output.movedim(1, -1) if channels_first else output)
+            .amax(tuple(range(output.dim() - 1)))
+            .cpu()
+        )
     elif isinstance(module, SIGMOIDS + TANHS):
         layer.saturated = saturated_share(output, is_sigmoid=isinstance(module, SIGMOIDS))
-    return layer
+    return View(layer, output.numel(), peaks)
 
 
 def saturated_share(a: Tensor, is_sigmoid: bool) -> float:

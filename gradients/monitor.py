@@ -5,8 +5,10 @@ from math import isfinite
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
+from lightning.fabric.utilities.apply_func import move_data_to_device
 from lightning.pytorch.loggers import TensorBoardLogger
-from torch import Tensor
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, device, distributed
 from torch.optim import Optimizer
 
 from handgrad.errors import require_positive
@@ -27,7 +29,7 @@ class GradientMonitor(Callback):
     ) -> None:
         require_positive(points=points, probes=probes)
         self.options: dict[str, Any] = {"points": points, "probes": probes, "include": include}
-        self.verbose = verbose
+        self.verbose = self._prints = verbose
         self._watchers: dict[Optimizer, GradientWatcher] = {}
         self._findings: list[Finding] = []
         self._losses: list[Tensor] = []
@@ -40,15 +42,25 @@ class GradientMonitor(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._findings = []
-        if not trainer.is_global_zero:
+        shared = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 1
+        if not (trainer.is_global_zero or shared):
             return
+        self._prints = self.verbose and trainer.is_global_zero
         endless = trainer.max_epochs == -1 and trainer.max_steps == -1
         total = -1 if endless else trainer.estimated_stepping_batches
         board = next((x for x in trainer.loggers if isinstance(x, TensorBoardLogger)), None)
 
+        board = board if trainer.is_global_zero else None
+
+        def gather(mine: Any) -> list[Any]:
+            every = [mine] * (trainer.world_size if shared else 1)
+            if shared:
+                distributed.all_gather_object(every, move_data_to_device(mine, device("cpu")))
+            return every
+
         def also_log(scalars: Mapping[str, float], step: int) -> None:
             for logger in trainer.loggers:
-                if logger is not board:
+                if logger is not board and trainer.is_global_zero:
                     logger.log_metrics(dict(scalars), step)
 
         for place, optimizer in enumerate(trainer.optimizers):
@@ -61,6 +73,7 @@ class GradientMonitor(Callback):
                 first_step=trainer.global_step // len(trainer.optimizers),
                 label=f"_optimizer{place}" if place else "",
                 also_log=also_log,
+                gather=gather,
                 **self.options,
             )
         self.histories = [watcher.history for watcher in self._watchers.values()]
@@ -96,5 +109,5 @@ class GradientMonitor(Callback):
         while self._watchers:
             findings = self._watchers.pop(next(iter(self._watchers))).close()
             self._findings += findings
-            for finding in findings if self.verbose else ():
+            for finding in findings if self._prints else ():
                 print(finding)

@@ -54,7 +54,7 @@ def _read(folder: Path, label: str) -> StoredRun:
         curves[tag] = [e.step for e in events.Scalars(tag)], [e.value for e in events.Scalars(tag)]
     histories = [History.read(file) for file in sorted(folder.glob(files.HISTORY.format("*")))]
     settings = _optional(
-        folder / files.CONFIG, lambda values: _dotted(values or {}), yaml.safe_load
+        folder / files.CONFIG, lambda values: files.dotted(values or {}), yaml.safe_load
     )
     metrics = _optional(folder / files.METRICS, lambda m: {k: v and float(v) for k, v in m.items()})
     stored = _optional(folder / files.DIAGNOSIS, lambda found: [Finding(**f) for f in found])
@@ -70,14 +70,3 @@ def _optional(
         return convert(parse(path.read_bytes())) if path.exists() else None
     except (ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
         raise UserError(f"{path} is damaged: move it away to report without it") from error
-
-
-def _dotted(values: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for group, inner in values.items():
-        flat |= (
-            {f"{group}.{k}": v for k, v in inner.items()}
-            if isinstance(inner, dict)
-            else {group: inner}
-        )
-    return flat

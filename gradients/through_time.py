@@ -6,50 +6,40 @@ that had any. Steps after that one, such as padding, never count.
 """
 
 from collections.abc import Iterator
-from copy import copy
 from math import sqrt
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from handgrad.gradients.capture import RecurrentCall
+from handgrad.gradients.excerpts import Excerpt
 from handgrad.gradients.history import ThroughTime
 from handgrad.gradients.layers import dead_share, saturated_share
-from handgrad.models import convert, trace
+from handgrad.models import trace
 from handgrad.models.recurrent.tracing import Trace
 
 KEPT = 0.01  # the share of its size that the gradient keeps within the horizon
-MOST_SEQUENCES, MOST_DISTANCES = 32, 200
+MOST_DISTANCES = 200
 
 
-def measure(call: RecurrentCall, scale: float) -> Iterator[tuple[ThroughTime, dict[str, Tensor]]]:
+def measure(excerpt: Excerpt, scale: float) -> Iterator[tuple[ThroughTime, dict[str, Tensor]]]:
     """For each layer and direction: its record, and its gates' values. `scale` is the loss's."""
-    layer = convert(call.layer) if isinstance(call.layer, nn.RNNBase) else copy(call.layer)
-    if not call.gradients or isinstance(layer, nn.RNNBase):
-        return
-    layer.training, dtype = False, layer.weight_hh_l0.dtype
-
-    def cut(tensor: Tensor) -> Tensor:
-        """The first sequences of (·, batch, size), or the only one."""
-        tensor = tensor.detach().to(dtype)
-        return tensor[:, :MOST_SEQUENCES] if tensor.dim() == 3 else tensor[:, None]
-
-    x, lengths = _time_first(
-        call, call.input.data if isinstance(call.input, PackedSequence) else call.input
-    )
-    x, lengths = cut(x), lengths[:MOST_SEQUENCES]
-    states = () if call.hx is None else call.hx if isinstance(call.hx, tuple | list) else [call.hx]
+    layer, tensors = excerpt.layer, excerpt.tensors
+    x, lengths = tensors["x"], tensors["lengths"][0, :, 0].cpu()
+    states = tuple(tensor for key, tensor in tensors.items() if key.startswith("state"))
     packed = pack_padded_sequence(x.requires_grad_(), lengths, enforce_sorted=False)
     with trace(layer) as traces:
-        output, final = layer.forward(packed, tuple(map(cut, states)) or None)
+        output, final = layer.forward(packed, states or None)
     results = [pad_packed_sequence(output, total_length=len(x))[0]]
     results += final if isinstance(final, tuple) else [final]
-    arrived = [torch.zeros_like(result) for result in results]
-    for place, gradient in call.gradients.items():
-        arrived[place] = cut(gradient if place else _time_first(call, gradient)[0]) / scale
+    arrived = [
+        tensors[f"gradient{place}"] / scale
+        if f"gradient{place}" in tensors
+        else torch.zeros_like(result)
+        for place, result in enumerate(results)
+    ]
 
     directions = 1 + layer.bidirectional
     for direction in range(directions):
@@ -62,15 +52,7 @@ def measure(call: RecurrentCall, scale: float) -> Iterator[tuple[ThroughTime, di
         steps = anchors + back if direction else anchors - back
         real = (steps >= 0) & (steps < lengths.to(x.device)) & (anchors >= 0)
         for key in list(traces)[direction::directions]:
-            yield _record(f"{call.name}.{key}", layer, traces[key], x.detach(), steps, real)
-
-
-def _time_first(call: RecurrentCall, data: Tensor) -> tuple[Tensor, Tensor]:
-    """The call's input, or its output's gradient, as (time, [batch,] size), and the lengths."""
-    if isinstance(call.input, PackedSequence):
-        return pad_packed_sequence(call.input._replace(data=data.detach()))
-    data = data.transpose(0, 1) if call.layer.batch_first and data.dim() == 3 else data
-    return data, torch.full([data.shape[1] if data.dim() == 3 else 1], len(data))
+            yield _record(f"{excerpt.name}.{key}", layer, traces[key], x.detach(), steps, real)
 
 
 def _late_part(

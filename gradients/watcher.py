@@ -16,8 +16,10 @@ from handgrad.gradients import through_time
 from handgrad.gradients.board import Board, Snapshot, probe_scalars
 from handgrad.gradients.capture import Capture
 from handgrad.gradients.diagnosis import Finding, depth_ratio, diagnose
+from handgrad.gradients.excerpts import excerpt_of
 from handgrad.gradients.gates import gate_scalars
 from handgrad.gradients.history import History, Probe
+from handgrad.gradients.layers import merged
 from handgrad.gradients.statistics import norms
 from handgrad.gradients.window import Cadence, Measured, Window
 from handgrad.storage.files import HISTORY
@@ -61,6 +63,7 @@ class GradientWatcher:
         first_step: int = 0,
         label: str = "",  # added to the totals' tags, to tell optimizers apart
         also_log: Callable[[Mapping[str, float], int], None] | None = None,
+        gather: Callable[[Any], list[Any]] = lambda mine: [mine],  # from each process, under DDP
     ) -> None:
         require_positive(points=points, probes=probes)
         self.model, self.optimizer, self.scaler, self.step = model, optimizer, scaler, first_step
@@ -75,9 +78,9 @@ class GradientWatcher:
         self._window = Window(skips_overflows=scaler is not None)
         self._board = Board(writer) if writer else None
         folder = Path(writer.get_logdir()) if writer else None
-        self.history = History(
-            path=folder / HISTORY.format(label) if folder and folder.is_dir() else None
-        )
+        path = folder / HISTORY.format(label) if folder and folder.is_dir() else None
+        self.history = History.resumed(path, first_step) if path else History()
+        self._gather = gather
         self._versions: list[tuple[Tensor, int]] = []  # of the gradients, to notice clipping
         self._weights_before: dict[Tensor, Tensor] = {}
         self._last_snapshot: tuple[Snapshot, int] | None = None
@@ -209,11 +212,16 @@ class GradientWatcher:
         self._probes.advance(self.step)
         self._weights_before = {p: p.detach().clone() for p, _ in shown.values()}
         scale = 1.0 if self.scaler is None else self.scaler.get_scale()
-        for layer in capture.layers:
-            layer.delta = layer.delta and layer.delta / scale
+        excerpts = [e for call in capture.recurrent if (e := excerpt_of(call))]
+        shares = self._gather((capture.views, [e.tensors for e in excerpts]))
+        scale *= len(shares)  # each process's loss is a mean over its own share of the batch
+        layers = merged([views for views, _ in shares], scale)
+        if all(len(tensors) == len(excerpts) for _, tensors in shares):
+            for place, excerpt in enumerate(excerpts):
+                excerpt.join([tensors[place] for _, tensors in shares])
         gpus = {p.device for p in gradients if p.is_cuda}
         with torch.enable_grad(), torch.random.fork_rng(list(gpus)):
-            measured = [m for call in capture.recurrent for m in through_time.measure(call, scale)]
+            measured = [m for excerpt in excerpts for m in through_time.measure(excerpt, scale)]
         spread = {
             self._names[p]: size / sqrt(p.numel())
             for p, size in zip(gradients, sizes.tolist(), strict=True)
@@ -221,7 +229,7 @@ class GradientWatcher:
         }
         group = self.optimizer.param_groups[0]
         lr = float(group.get("initial_lr", group.get("lr", 0)))
-        probe = Probe(self.step, lr, spread, capture.layers, [record for record, _ in measured])
+        probe = Probe(self.step, lr, spread, layers, [record for record, _ in measured])
         self.history.add(probe)
 
         scalars = probe_scalars(probe) | gate_scalars(self.model, gradients)

@@ -15,7 +15,7 @@ from handgrad.errors import UserError
 from handgrad.models.form import Form
 from handgrad.models.registry import MODELS, call
 
-MOST_PARAMETERS = 10**9
+MOST_PARAMETERS, MOST_LAYERS = 10**9, 1000
 
 
 def import_class(name: str, folders: Sequence[Path] = ()) -> type[nn.Module]:
@@ -52,9 +52,16 @@ def trusted_folders(name: str, trust: Sequence[str]) -> list[Path]:
 
 
 def build_model(
-    settings: Mapping[str, Any], form: Form, seed: int | None, folders: Sequence[Path] = ()
+    settings: Mapping[str, Any],
+    form: Form,
+    seed: int | None,
+    folders: Sequence[Path] = (),
+    check: Callable[[nn.Module], None] = lambda sketch: None,
 ) -> nn.Module:
-    """The builder gets the settings, and whichever of `form` and its fields it names."""
+    """The builder gets the settings, and whichever of `form` and its fields it names.
+
+    `check` sees the model first on the "meta" device, and may refuse it.
+    """
     options = dict(settings)
     name = options.pop("name")
     own = ":" in name
@@ -63,15 +70,18 @@ def build_model(
     options |= {
         key: offered[key] for key in inspect.signature(builder).parameters if key in offered
     }
+    if options.get("num_layers", 1) > MOST_LAYERS or options.get("stack", 1) > MOST_LAYERS:
+        raise UserError(f"a model can have {MOST_LAYERS:,} layers at most")
     with torch.device("meta"):  # sizes without memory
         try:
-            count = sum(p.numel() for p in call(f"model {name!r}", builder, options).parameters())
-        except (NotImplementedError, RuntimeError) as error:
+            sketch = call(f"model {name!r}", builder, options)
+        except (NotImplementedError, RuntimeError, TypeError) as error:
             if not own:
-                raise UserError(f"the model is too large to make ({error}): shrink it") from error
-            count = 0  # its own code needs real numbers to start
-    if count > MOST_PARAMETERS:
+                raise UserError("the model is too large to make: shrink it") from error
+            sketch = nn.Module()  # its own code needs real numbers to start
+    if (count := sum(parameter.numel() for parameter in sketch.parameters())) > MOST_PARAMETERS:
         raise UserError(f"the model has {count:,} parameters, over {MOST_PARAMETERS:,}: shrink it")
+    check(sketch)
     if seed is not None:
         torch.manual_seed(seed)
     model = builder(**options)

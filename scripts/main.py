@@ -3,6 +3,7 @@
 import importlib
 import io
 import os
+import signal
 import sys
 from importlib.metadata import version
 
@@ -10,6 +11,7 @@ from handgrad.errors import UserError, unknown
 
 COMMANDS = {
     "train": "train a model, or with -m a sweep of them",
+    "resume": "go on with a stopped run, or extend a finished one",
     "list": "the experiments, models, data sets, lessons and other choices",
     "describe": "each layer's output shape, parameters and receptive field",
     "compare": "check hand-written layers against torch.nn and finite differences",
@@ -29,6 +31,7 @@ def main(words: list[str] | None = None) -> None:
         sys.stdout, io.TextIOWrapper
     ):  # a terminal that lacks a script must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         if command in ("-h", "--help", "help"):
             print("usage: handgrad COMMAND [--help] ...\n")
@@ -48,3 +51,5 @@ def main(words: list[str] | None = None) -> None:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -3,17 +3,37 @@
 import ctypes
 import logging
 import platform
+import threading
 import warnings
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
+NEEDLESS = (
+    "GPU available but not used",
+    r".*isinstance\(treespec, LeafSpec\)",
+    "You're resuming from a checkpoint that ended before",  # the batches go on from their place
+    "The number of training batches",
+    "Using `DistributedSampler`",
+    "The `srun` command is available",
+    "Be aware that when using `ckpt_path`",  # a run may be resumed with fewer callbacks
+)
+
+
+def _unless_disk_error(failure: threading.ExceptHookArgs) -> None:
+    """TensorBoard's writing thread also hands its error to the next caller, who reports it."""
+    if not isinstance(failure.exc_value, OSError):
+        threading.__excepthook__(failure)
+
+
 def prepare_for_training() -> None:
-    """Call this after importing Lightning, which sets its own log level."""
+    import lightning  # noqa: F401  # it sets its own log level, so it must come first
+
     for name in ("lightning.pytorch", "lightning.fabric"):  # tips and remarks that need no action
         logging.getLogger(name).setLevel(logging.WARNING)
-    for remark in ("GPU available but not used", r".*isinstance\(treespec, LeafSpec\)"):
+    for remark in NEEDLESS:
         warnings.filterwarnings("ignore", remark)
+    threading.excepthook = _unless_disk_error
     if platform.libc_ver()[0] == "glibc":
         # By default a step's tensors go back to the system, and fault in again page by page.
         libc = ctypes.CDLL(None)

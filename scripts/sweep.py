@@ -1,51 +1,120 @@
-"""The end of a sweep: its table and its plot."""
+"""A sweep under any of Hydra's launchers and sweepers: its folder, and each of its jobs."""
 
-import warnings
+import secrets
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
+from math import inf
 from pathlib import Path
+from typing import Any, TypeVar
 
-from handgrad.errors import unknown
-from handgrad.scripts.output import figure, print_table
-from handgrad.storage import files, sweeps
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
 
+from handgrad.conf.launch import checked, config_folders
+from handgrad.conf.mistakes import explain
+from handgrad.conf.overrides import swept_values
+from handgrad.errors import UserError
+from handgrad.scripts import cluster
+from handgrad.scripts.job import Job, point_to, start
+from handgrad.scripts.sweep_report import report
+from handgrad.storage import files, folders, sweeps
 
-def report(sweep: Path) -> int:
-    """Print and save the results. Returns the number of jobs that failed."""
-    rows = sweeps.collect(sweep)
-    sweeps.write_results(sweep, rows)
-    names = sweeps.metric_names(rows)
-    config = sweeps.first_config(rows)
-    asked = config.get("show", [])
-    scores = [name for name in sorted(names, reverse=True) if name.startswith(("val/", "test/"))]
-    scores = [s for s in scores if "baseline" not in s and s not in ("test/loss", "val/rmse")]
-    metrics = [name for name in asked if name in names] or scores
-    lines = []
-    for row in rows:
-        runs = f"{len(row.runs)}" + (f" ({row.failed} failed)" if row.failed else "")
-        cells = [_mean_and_spread(*row.summary(metric)) for metric in metrics]
-        cells.append(f"{row.summary('train/seconds')[0]:.1f}")
-        lines.append([*row.settings.values(), runs, *(cells if row.runs else [""] * len(cells))])
-    print("\nMean ± standard deviation over seeds\n")
-    print_table([*rows[0].settings, "runs", *metrics, "seconds"], lines, len(rows[0].settings))
-    for name in asked if names else ():
-        if name not in names:
-            print(unknown("metric in show:", name, names))
-    print(f"\nTable: {sweep / sweeps.RESULTS}")
-    if metrics:
-        from handgrad.gradients.sweep_plot import draw
-
-        drawn = metrics if asked else [name for name in metrics if name.startswith("test/")][:1]
-        name = config["name"] if asked else "Sweep"
-        with files.replacing(sweep / sweeps.PLOT) as file, warnings.catch_warnings(action="ignore"):
-            draw(rows, drawn[:3], name).savefig(file, format="png")  # it warns of missing glyphs
-        print(f"Plot: {sweep / sweeps.PLOT}")
-    return sum(row.failed for row in rows)
+T = TypeVar("T")
 
 
-def _mean_and_spread(mean: float, spread: float | None) -> str:
-    if mean != mean:
-        return ""
-    if mean == round(mean) and abs(mean) > 1 and not spread:
-        return f"{mean:,.0f}"
-    if spread is None:
-        return figure(mean)
-    return f"{figure(mean)} ± " + (f"{spread:.1e}" if "e" in figure(mean) else f"{spread:.4f}")
+@dataclass
+class Sweep:
+    """Launchers pickle this for their jobs. `token` tells these jobs from an earlier command's."""
+
+    words: list[str]
+    token: str = field(default_factory=lambda: secrets.token_hex(8))
+    folder: Path | None = None
+    leads: bool = False  # under torchrun, every process runs the sweep and the first one writes
+    _held: ExitStack = field(default_factory=ExitStack)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_held": None}
+
+    def claim(self, name: str, run_dir: str | None) -> Path:
+        def hold() -> Path:
+            again = run_dir and (Path(run_dir).expanduser() / sweeps.SWEEP).exists()
+            folder = (
+                Path(run_dir).expanduser()
+                if run_dir and again
+                else folders.claim(name, run_dir, sweeps.SWEEP)
+            )
+            self._held.enter_context(folders.locked(folder))
+            self.leads = True
+            return folder
+
+        self.folder = self.folder or _first(hold)
+        return self.folder
+
+    def job(self, settings: DictConfig) -> float:
+        """Returns the score for a sweeper that searches. A job that fails leaves the others be."""
+        hydra, swept = HydraConfig.get(), swept_values(self.words)
+        sweep, entry = Path(hydra.sweep.dir), sweeps.Entry(self.token, int(hydra.job.num), swept)
+        print(f"\nJob {entry.number}: {entry.label}", flush=True)
+        folder = None
+        try:
+            config = checked(settings)
+            entry.key = sweeps.key_of(asdict(config))
+            folder = _first(lambda: sweeps.enter(sweep, entry))
+            apart = "Basic" not in hydra.launcher._target_  # a crash would end all of joblib's jobs
+            start(Job(config, folder, config_folders(), list(swept)), apart)
+            score = _first(lambda: files.read_json(folder / files.METRICS)[config.trainer.monitor])
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            cause = explain(error) if isinstance(error, OmegaConfBaseException) else error
+            if not isinstance(cause, UserError):
+                traceback.print_exc()
+            entry.error = str(cause) if isinstance(cause, UserError) else repr(cause)
+            _first(
+                lambda: (
+                    sweeps.enter(sweep, entry),
+                    print(f"error: {entry.error}", file=sys.stderr),
+                )
+            )
+            score = None
+        # Whichever way the sweeper is set to search, better must lie that way.
+        maximise = "maximize" in str(hydra.sweeper.get("direction"))
+        if score is None:
+            return -inf if maximise else inf
+        return score if maximise == config.trainer.monitor.endswith("acc") else -score
+
+    @contextmanager
+    def reported(self) -> Iterator[None]:
+        """Ends in the table, even if the sweep is stopped."""
+        with self._held:
+            try:
+                yield
+            finally:
+                failures = self._finish()
+        if failures:
+            raise UserError(f"{len(failures)} of the sweep's jobs failed, first: {failures[0]}")
+
+    def _finish(self) -> list[str]:
+        if not (self.folder and self.leads):
+            return []
+        if rows := sweeps.collect(self.folder, self.token):
+            report(self.folder, rows)
+            point_to("Sweep", self.folder)
+        elif {path.name for path in self.folder.iterdir()} <= {sweeps.SWEEP, folders.LOCK}:
+            for path in self.folder.iterdir():  # it never began
+                path.unlink()
+            self.folder.rmdir()
+        return [error for row in rows for error in row.errors]
+
+
+def _first(work: Callable[[], T]) -> T:
+    if not cluster.placed(wanted=False):
+        return work()
+    from handgrad.training import team
+
+    team.join()
+    return team.first(work)

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,7 +13,7 @@ from handgrad.errors import UserError
 
 CONFIG = "config.yaml"  # every setting, resolved
 METRICS = "metrics.json"  # the results: there once the run has finished
-RECORD = "run.json"  # what ran: engine, device, versions
+RECORD = "run.json"  # what ran: engine, device, versions, and a hash of the data
 HISTORY = "gradients{}.jsonl"  # what the gradient monitor measured, for each optimizer
 DIAGNOSIS = "diagnosis.json"
 CHECKPOINTS = "checkpoints"
@@ -25,7 +25,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # a kill may have left it
+        with partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -33,7 +34,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -56,4 +58,32 @@ def as_json(values: Any) -> str:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    return _read(path, json.loads)
+
+
+def read_settings(run: Path) -> dict[str, Any]:
+    """As plain data: nothing in the file is resolved, imported or run."""
+    if not isinstance(settings := _read(run / CONFIG, yaml.safe_load), dict):
+        raise UserError(f"{run / CONFIG} holds no settings: start a new run")
+    return settings
+
+
+def _read(path: Path, parse: Callable[[bytes], Any]) -> Any:
+    try:
+        return parse(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{path} is damaged, or holds more than plain data") from error
+
+
+def dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Each group's keys as `group.key`."""
+    flat: dict[str, Any] = {}
+    for group, inner in settings.items():
+        flat |= (
+            {f"{group}.{k}": v for k, v in inner.items()}
+            if isinstance(inner, dict)
+            else {group: inner}
+        )
+    return flat

@@ -1,14 +1,18 @@
 """Run folders. Each is claimed by exactly one run, and no run overwrites another."""
 
+import errno
 import os
 import re
 import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
 from handgrad.errors import UserError
 
-OUTPUTS = Path("outputs")
+OUTPUTS, LOCK = Path("outputs"), ".lock"
 
 
 def claim(name: str, run_dir: str | Path | None, marker: str) -> Path:
@@ -23,12 +27,39 @@ def claim(name: str, run_dir: str | Path | None, marker: str) -> Path:
             raise FileExistsError
         (folder / marker).touch(exist_ok=False)  # of two runs that got this far, one wins
     except FileExistsError:
-        raise UserError(f"{folder} is in use: choose a new or empty run_dir") from None
+        raise UserError(
+            f"{folder} is in use: choose a new or empty run_dir, or use `handgrad resume`"
+        ) from None
     except OSError as error:
         raise UserError(
             f"cannot write to {folder} ({error.strerror}): choose another run_dir"
         ) from None
     return folder
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system frees the lock when its process ends, however that happens."""
+    try:
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        file = (folder / LOCK).open("ab")
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}") from None
+    with file:
+        try:
+            if hasattr(os, "lockf"):  # unlike flock, this does not pass to a loader's workers
+                os.lockf(file.fileno(), os.F_TLOCK, 0)
+        except (BlockingIOError, PermissionError):
+            raise UserError(
+                f"{folder} is in use by another process: wait for it, or stop it"
+            ) from None
+        except OSError as error:
+            print(
+                f"{folder} cannot be locked ({error.strerror}): start no second run in it",
+                file=sys.stderr,
+            )
+        yield
 
 
 def cache_folder() -> Path:

@@ -1,18 +1,18 @@
 """A sweep's results: one row for each combination of settings, over its seeds."""
 
-from dataclasses import dataclass, field
+import hashlib
+from dataclasses import asdict, dataclass, field
 from math import isfinite, nan
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-import yaml
-
-from handgrad.storage.files import CONFIG, METRICS, read_json, write_text
+from handgrad.storage.files import METRICS, dotted, read_json, read_settings, write_json, write_text
+from handgrad.storage.folders import safe_name
 from handgrad.storage.tables import as_csv
 
 SWEEP = "multirun.yaml"  # Hydra's record of the sweep
-JOB = "job.json"  # in each job's folder: its number, and the swept settings
+JOB = "job.json"  # in each job's folder: its `Entry`
 RESULTS, PLOT = "results.csv", "results.png"
 
 
@@ -21,7 +21,7 @@ class Row:
     settings: dict[str, str]
     runs: list[dict[str, float | None]] = field(default_factory=list)
     folders: list[Path] = field(default_factory=list)  # of those runs
-    failed: int = 0
+    errors: list[str] = field(default_factory=list)  # of the jobs that failed
 
     def summary(self, metric: str) -> tuple[float, float | None]:
         """The mean over the seeds, and their sample standard deviation if there are several."""
@@ -31,20 +31,53 @@ class Row:
         return fmean(values), stdev(values) if len(values) > 1 else None
 
 
-def collect(folder: Path) -> list[Row]:
-    jobs = sorted(
-        ((read_json(file), file.parent) for file in folder.glob(f"*/{JOB}")),
-        key=lambda job: job[0]["number"],
+@dataclass
+class Entry:
+    """What a job's folder says of its place in the sweep."""
+
+    token: str  # of the command that last ran it
+    number: int
+    settings: dict[str, str]  # the swept ones
+    key: str | None = None  # a hash of all its settings
+    error: str | None = None
+
+    @property
+    def label(self) -> str:
+        return ",".join(f"{key}={value}" for key, value in self.settings.items())
+
+
+def key_of(settings: dict[str, Any]) -> str:
+    same_run = ("run_dir", "show", "trainer.checkpoint_minutes", "data.num_workers")
+    deciding = sorted(item for item in dotted(settings).items() if item[0] not in same_run)
+    return hashlib.sha256(repr(deciding).encode()).hexdigest()[:12]
+
+
+def enter(sweep: Path, entry: Entry) -> Path:
+    """The folder of an earlier job with the same settings, or else a new one."""
+    earlier = (
+        file.parent
+        for file in sweep.glob(f"*/{JOB}")
+        if entry.key and read_json(file).get("key") == entry.key
     )
+    if (folder := next(earlier, None)) is None:
+        folder = sweep / f"{entry.number}_{safe_name(entry.label)}"
+        if folder.exists():
+            folder = folder.with_name(f"{folder.name}_{entry.key or entry.token}")
+    write_json(folder / JOB, asdict(entry))
+    return folder
+
+
+def collect(sweep: Path, token: str) -> list[Row]:
+    jobs = [(Entry(**read_json(file)), file.parent) for file in sweep.glob(f"*/{JOB}")]
     rows: dict[tuple[tuple[str, str], ...], Row] = {}
-    for job, run in jobs:
-        settings = {key: value for key, value in job["settings"].items() if key != "seed"}
+    for entry, run in sorted((j for j in jobs if j[0].token == token), key=lambda j: j[0].number):
+        settings = {key: value for key, value in entry.settings.items() if key != "seed"}
         row = rows.setdefault(tuple(settings.items()), Row(settings))
-        if (run / METRICS).exists():
+        if (run / METRICS).exists() and not entry.error:
             row.runs.append(read_json(run / METRICS))
             row.folders.append(run)
         else:
-            row.failed += 1
+            row.errors.append(entry.error or f"{run} did not finish")
     return list(rows.values())
 
 
@@ -55,7 +88,7 @@ def metric_names(rows: list[Row]) -> list[str]:
 def first_config(rows: list[Row]) -> dict[str, Any]:
     """The settings of the first job that finished, if any did."""
     folders = [folder for row in rows for folder in row.folders]
-    return yaml.safe_load((folders[0] / CONFIG).read_bytes()) if folders else {}
+    return read_settings(folders[0]) if folders else {}
 
 
 def write_results(folder: Path, rows: list[Row]) -> None:
@@ -64,5 +97,5 @@ def write_results(folder: Path, rows: list[Row]) -> None:
     lines: list[list[object]] = [[*rows[0].settings, "runs", "failed", *statistics]]
     for row in rows:
         numbers = [number for metric in metrics for number in row.summary(metric)]
-        lines.append([*row.settings.values(), len(row.runs), row.failed, *numbers])
+        lines.append([*row.settings.values(), len(row.runs), len(row.errors), *numbers])
     write_text(folder / RESULTS, as_csv(lines))

@@ -1,8 +1,10 @@
 """From settings to the data and the model that they describe."""
 
+import random
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -10,6 +12,7 @@ from handgrad.conf.schema import Config, TrainerConfig
 from handgrad.datamodules import DATA, Data
 from handgrad.errors import UserError
 from handgrad.models.building import build_model
+from handgrad.training.capacity import refuse_if_too_large
 from handgrad.training.language import LanguageModelling
 from handgrad.training.tasks import Classification, Regression, Task
 
@@ -26,12 +29,23 @@ def load_data(config: Config) -> Data:
     return DATA.build(**config.data, seed=config.seed)
 
 
-def assemble(config: Config, folders: Sequence[Path] = ()) -> tuple[Data, Task]:
-    """The user's own model class is looked for in `folders`."""
+def assemble(
+    config: Config, folders: Sequence[Path] = (), accelerator: str | None = None
+) -> tuple[Data, Task]:
+    """`folders` may hold the user's model class. The model must fit on any `accelerator` given."""
     data = load_data(config)
     if config.model.get("batch_norm") and data.batch_size == 1:
         raise UserError("batch norm needs a batch to normalise: set data.batch_size to 2 or more")
-    return data, make_task(config, data, build_model(config.model, data.form, config.seed, folders))
+    batch = data.batch_size if data.form.causal else min(data.batch_size, len(data.parts["train"]))
+
+    def check(sketch: nn.Module) -> None:
+        if accelerator:
+            refuse_if_too_large(config, sketch, data.form, batch, accelerator)
+
+    random.seed(config.seed)  # the user's own model may draw from these two
+    np.random.seed(config.seed)
+    model = build_model(config.model, data.form, config.seed, folders, check)
+    return data, make_task(config, data, model)
 
 
 def make_task(config: Config, data: Data, model: nn.Module) -> Task:

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torch.utils.tensorboard.summary import hparams
 
 from handgrad.conf.mistakes import all_keys
+from handgrad.storage.files import dotted
 
 USUAL = ("model.name", "data.name", "optimizer.lr", "seed", "parameters")
 LEFT_OUT = ("name", "variants", "show", "run_dir", "data.root", "data.path")
@@ -17,12 +19,21 @@ LEFT_OUT = ("name", "variants", "show", "run_dir", "data.root", "data.path")
 class RunLogger(TensorBoardLogger):
     """Writes event files straight into the run folder, and nothing else."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder, name="", version="", default_hp_metric=False, flush_secs=5)
+    def __init__(self, folder: Path, first_step: int) -> None:
+        """TensorBoard drops what an earlier attempt logged from `first_step` on."""
+        super().__init__(
+            folder,
+            name="",
+            version="",
+            default_hp_metric=False,
+            flush_secs=5,
+            purge_step=first_step,
+        )
 
     def save(self) -> None:
         """config.yaml stands in for Lightning's hparams.yaml."""
 
+    @rank_zero_only
     def log_settings(
         self, settings: Mapping[str, Any], metrics: Iterable[str], swept: Iterable[str]
     ) -> None:
@@ -47,10 +58,7 @@ def columns(settings: Mapping[str, Any]) -> dict[str, Any]:
     """
     blanks = {int: 0, float: 0.0, int | None: 0, float | None: 0.0}
     flat: dict[str, Any] = {key: blanks.get(kind, "-") for key, kind in all_keys().items()}  # type: ignore[call-overload]
-    for group, values in settings.items():
-        nested = values if isinstance(values, dict) else {"": values}
-        for key, value in nested.items():
-            if value is not None:
-                plain = value if type(value) in (int, float) else str(value)
-                flat[f"{group}.{key}".rstrip(".")] = plain
+    for key, value in dotted(settings).items():
+        if value is not None:
+            flat[key] = value if type(value) in (int, float) else str(value)
     return {key: value for key, value in flat.items() if key not in LEFT_OUT}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lightning import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from handgrad.conf.schema import Config, TrainerConfig
 from handgrad.datamodules import Data
@@ -24,10 +25,7 @@ def evaluate(
     if source is None:
         config.data |= {key: value for key, value in spelling.items() if key in config.data}
         data = load_data(config)
-        if (data.fingerprint, data.preparation) != (
-            checkpoint.content["fingerprint"],
-            trained.preparation,
-        ):
+        if data.fingerprint != checkpoint.content["fingerprint"]:
             raise UserError(
                 "the run's data has changed since training, so its test set is lost: "
                 "name a file to score"
@@ -39,6 +37,7 @@ def evaluate(
         accelerator=choose_accelerator(TrainerConfig(accelerator=device)),
         devices=1,
         precision=config.trainer.precision,  # type: ignore[arg-type]
+        plugins=[LightningEnvironment()],  # one process, also inside a SLURM job
         logger=False,
         enable_checkpointing=False,
         callbacks=[EvaluationLines()],

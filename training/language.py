@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.apply_func import move_data_to_device
 from torch import Tensor, nn
 
@@ -35,6 +36,14 @@ class LanguageModelling(Task):
             tuple(s.detach() for s in state) if isinstance(state, tuple) else state.detach()
         )
         return scores
+
+    def position(self) -> dict[str, Any]:
+        state = move_data_to_device(self.states.get("train"), torch.device("cpu"))
+        return super().position() | {"state": state}
+
+    def set_position(self, position: dict[str, Any]) -> None:
+        super().set_position(position)
+        self.states["train"] = position["state"]
 
     def scored(self, output: Tensor, y: Tensor, masked: bool) -> tuple[Tensor, Tensor]:
         return labelled_rows(output, y, masked)

@@ -37,7 +37,7 @@ class _Lines(ProgressBar):
         self.printed = time.monotonic()
 
     def disable(self) -> None:
-        """Only a run's one process prints."""
+        """The other processes' output is already discarded."""
 
 
 class EvaluationLines(ProgressBar):
@@ -57,11 +57,19 @@ class Stopwatch(Callback):
 
     seconds = 0.0
 
+    _started: float | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": time.perf_counter() - self._started if self._started else self.seconds}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.seconds = state["seconds"]
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started = time.perf_counter()
+        self._started = time.perf_counter() - self.seconds
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.seconds = time.perf_counter() - self._started
+        self.seconds, self._started = self.state_dict()["seconds"], None
 
 
 def progress() -> Callback:

@@ -1,7 +1,6 @@
 """One run: train, test the best checkpoint, and leave the results in a folder."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from math import ceil
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from handgrad.conf.schema import Config
 from handgrad.errors import UserError, choose
@@ -19,37 +18,32 @@ from handgrad.gradients.diagnosis import with_one_remedy
 from handgrad.gradients.summary import summary
 from handgrad.gradients.watcher import name_filter
 from handgrad.storage import files
-from handgrad.storage.checkpoint import FORMAT_VERSION
+from handgrad.storage.checkpoint import FORMAT_VERSION, read_checkpoint
 from handgrad.storage.preparation import TextPreparation
+from handgrad.training import team
 from handgrad.training.assembly import assemble, choose_accelerator, engines_used
 from handgrad.training.board import RunLogger
-from handgrad.training.checkpoints import SafeCheckpointIO, best_and_last
+from handgrad.training.checkpoints import AlreadyRead, Checkpoints
 from handgrad.training.divergence import Diverged, StopOnDivergence
 from handgrad.training.gallery import Samples, show_model
 from handgrad.training.progress import Stopwatch, progress
-
-
-@contextmanager
-def _signals_passed_on(trainer: Trainer) -> Iterator[None]:
-    """Lightning exits with 1 on Ctrl-C, and with 0, as if it had finished, on SIGTERM."""
-    try:
-        yield
-    except SystemExit:
-        if trainer.received_sigterm:
-            raise SystemExit(143) from None
-        raise KeyboardInterrupt from None
+from handgrad.training.signals import Signals
 
 
 class Run:
-    """Making one checks every setting and reads the data. Only `fit` writes anything."""
+    """Making one checks every setting and reads the data. Only `fit` writes anything.
+
+    Every process of a team makes one and calls `fit`, and the first one alone writes.
+    """
 
     def __init__(self, config: Config, folders: Sequence[Path] = ()) -> None:
         self.config = config
         self.accelerator = choose_accelerator(config.trainer)
-        self.data, self.task = assemble(config, folders)
-        better = "max" if self.task.higher_is_better else "min"
-        modes = {"val/loss": "min"} | {f"val/{name}": better for name in self.task.metric_names}
-        self.mode = choose("trainer.monitor", config.trainer.monitor, modes)
+        self.data, self.task = assemble(config, folders, self.accelerator)
+        rising = {f"val/{name}": self.task.higher_is_better for name in self.task.metric_names}
+        self._rising = choose(
+            "trainer.monitor", config.trainer.monitor, {"val/loss": False} | rising
+        )
         self.parameters = sum(parameter.numel() for parameter in self.task.parameters())
         self.findings: list[Finding] = []
         gradients = config.gradients
@@ -57,48 +51,68 @@ class Run:
         self._monitor = GradientMonitor(
             gradients.points, gradients.probes, gradients.include, verbose=False
         )
-        self._stopwatch = Stopwatch()
+        self._stopwatch, self._signals = Stopwatch(), Signals()
 
-    def fit(self, folder: Path, swept: Iterable[str] = ()) -> dict[str, float]:
-        """Returns the metrics, which for validation and test are the best checkpoint's."""
+    def fit(
+        self, folder: Path, swept: Iterable[str] = (), start: dict[str, Any] | None = None
+    ) -> dict[str, float]:
+        """From the checkpoint `start`, if any. Validation and test metrics are the best one's."""
         settings = asdict(self.config)
-        files.write_yaml(folder / files.CONFIG, settings)
-        logger = RunLogger(folder)
+        team.first(lambda: self._begin(folder, settings, fresh=start is None))
+        logger = RunLogger(folder, first_step=start["global_step"] if start else 0)
         names = (*self.task.metric_names, "loss")
         shown = {f"test/{name}": f"test/{name}" for name in names}  # each result's tag
         shown |= {f"val/{name}": f"best/val_{name}" for name in names}
         logger.log_settings(settings | {"parameters": self.parameters}, shown.values(), swept)
-        trainer = self._trainer(folder, logger, settings)
-
-        self._train(trainer, folder)
-        training = {f"train/{n}": trainer.callback_metrics[f"train/{n}"].item() for n in names}
-        training["train/seconds"] = self._stopwatch.seconds
-        training["train/epochs"] = trainer.current_epoch
-
-        best = torch.load(folder / files.CHECKPOINTS / "best.ckpt", "cpu", weights_only=True)
-        self.task.load_state_dict(best["state_dict"])
-        trainer.logger = None  # the curves end with training
-        (validation,) = trainer.validate(self.task, self.data, verbose=False)
-        (test,) = trainer.test(self.task, self.data, verbose=False)
-        metrics = {**test, **validation, **training, "best/epoch": best["epoch"] + 1}
-        metrics["parameters"] = self.parameters
-        for history in self._monitor.histories:
-            metrics |= summary(history)
-        logger.log_metrics(
-            {tag: metrics[name] for name, tag in shown.items()}, best["global_step"] - 1
+        extras = {
+            "format_version": FORMAT_VERSION,
+            "config": settings,
+            "fingerprint": self.data.fingerprint,
+        }
+        extras["preparation"] = self.data.preparation.plain()
+        checkpoints = Checkpoints(
+            folder / files.CHECKPOINTS, self.config.trainer, self._rising, extras, self._signals
         )
-        preparation, tested = self.data.preparation, self.data.parts["test"]
-        show_model(logger.experiment, self.task.model, preparation, tested, best["global_step"] - 1)
-        logger.finalize("success")
-        files.write_json(folder / files.METRICS, metrics)
+        trainer = self._trainer(logger, checkpoints, start)
+
+        with self._signals.deferred():
+            self._train(trainer, folder, start)
+            training = checkpoints.latest | {"train/seconds": self._stopwatch.seconds}
+            training["train/epochs"] = trainer.current_epoch
+            best = team.first(lambda: read_checkpoint(folder).content)
+            self.task.load_state_dict(best["state_dict"])
+            trainer.logger = None  # the curves end with training
+            (validation,) = trainer.validate(self.task, self.data, verbose=False)
+            (test,) = trainer.test(self.task, self.data, verbose=False)
+            metrics = {**test, **validation, **training, "best/epoch": best["epoch"] + 1}
+            metrics["parameters"] = self.parameters
+            for history in self._monitor.histories:
+                metrics |= summary(history)
+
+            def publish() -> None:
+                step, data = trainer.global_step - 1, self.data
+                logger.log_metrics({tag: metrics[name] for name, tag in shown.items()}, step)
+                show_model(
+                    logger.experiment, self.task.model, data.preparation, data.parts["test"], step
+                )
+                logger.finalize("success")
+                files.write_json(folder / files.RECORD, self.record())
+                files.write_json(folder / files.METRICS, metrics)
+
+            team.first(publish)
         return metrics
 
-    def _train(self, trainer: Trainer, folder: Path) -> None:
+    def _begin(self, folder: Path, settings: dict[str, Any], fresh: bool) -> None:
+        for name in (files.METRICS, files.DIAGNOSIS, *[files.HISTORY.format("")] * fresh):
+            (folder / name).unlink(missing_ok=True)  # they would describe an earlier end
+        files.write_yaml(folder / files.CONFIG, settings)
+        files.write_json(folder / files.RECORD, self.record())
+
+    def _train(self, trainer: Trainer, folder: Path, start: dict[str, Any] | None) -> None:
         """Writes the diagnosis, also if the run diverges."""
         diverged = None
-        try:
-            with _signals_passed_on(trainer):
-                trainer.fit(self.task, self.data)
+        try:  # any path will do for Lightning: `AlreadyRead` answers
+            trainer.fit(self.task, self.data, ckpt_path=start and __file__)  # type: ignore[arg-type]
         except Diverged as error:
             diverged = error
         self.findings = self._monitor.findings
@@ -107,20 +121,24 @@ class Run:
             kept = [f for f in self.findings if f.kind != stop.kind or f.step < stop.step]
             named = any(f.kind == stop.kind for f in kept)
             self.findings = with_one_remedy(kept if named else [*kept, stop])
-        files.write_json(folder / files.RECORD, self.record())
-        files.write_json(folder / files.DIAGNOSIS, list(map(asdict, self.findings)))
+        team.first(
+            lambda: files.write_json(folder / files.DIAGNOSIS, list(map(asdict, self.findings)))
+        )
         if diverged:
+            team.first(lambda: files.write_json(folder / files.RECORD, self.record()))
             last = folder / files.CHECKPOINTS / "last.ckpt"
             good = f"the last good checkpoint is {last}" if last.exists() else "no epoch finished"
             raise UserError(f"{diverged}; {good}. Try {' '.join(self.findings[0].overrides)}")
 
     def record(self) -> dict[str, Any]:
-        device = torch.cuda.get_device_name() if self.accelerator == "cuda" else "cpu"
         return {
             "engine": self.engine,
-            "device": device,
+            "device": torch.cuda.get_device_name() if self.accelerator == "cuda" else "cpu",
+            "processes": team.size(),
             "threads": torch.get_num_threads(),
+            "seed": self.config.seed,
             "parameters": self.parameters,
+            "fingerprint": self.data.fingerprint,
             "versions": {name: version(name) for name in ("handgrad", "torch", "lightning")},
         }
 
@@ -128,39 +146,35 @@ class Run:
     def engine(self) -> str:
         return engines_used(self.task.model)
 
-    def _trainer(self, folder: Path, logger: RunLogger, settings: dict[str, Any]) -> Trainer:
+    def _trainer(
+        self, logger: RunLogger, checkpoints: Checkpoints, start: dict[str, Any] | None
+    ) -> Trainer:
         config = self.config.trainer
-        callbacks: list[Callback] = [progress(), self._stopwatch]
-        callbacks += best_and_last(folder / files.CHECKPOINTS, config.monitor, self.mode)
-        if config.patience:
-            callbacks.append(
-                EarlyStopping(config.monitor, patience=config.patience, mode=self.mode)
-            )
+        callbacks: list[Callback] = [progress(), self._stopwatch, checkpoints]
         if self.config.gradients.enabled:
             callbacks.append(self._monitor)
         callbacks.append(StopOnDivergence(self.config.optimizer.lr))
         if isinstance(self.data.preparation, TextPreparation):
             callbacks.append(Samples(self.data.preparation))
-        extras = {
-            "format_version": FORMAT_VERSION,
-            "config": settings,
-            "fingerprint": self.data.fingerprint,
-        }
-        extras["preparation"] = self.data.preparation.plain()
-        steps = ceil(len(self.data.train_dataloader()) / config.accumulate_grad_batches)
-        return Trainer(
+        batches = len(self.data.train_dataloader()) / team.size()
+        trainer = Trainer(
             accelerator=self.accelerator,
+            strategy="ddp" if team.size() > 1 else "auto",
             devices=config.devices,
+            num_nodes=config.num_nodes,
             precision=config.precision,  # type: ignore[arg-type]
             max_epochs=config.max_epochs,
             gradient_clip_val=config.gradient_clip_val,
             gradient_clip_algorithm=config.gradient_clip_algorithm,
             accumulate_grad_batches=config.accumulate_grad_batches,
-            log_every_n_steps=min(steps, 25),
+            log_every_n_steps=min(ceil(batches / config.accumulate_grad_batches), 25),
             logger=logger,
             callbacks=callbacks,
-            plugins=[SafeCheckpointIO(extras)],
-            default_root_dir=folder,
+            plugins=[LightningEnvironment(), AlreadyRead(start or {})],
+            use_distributed_sampler=False,
             enable_model_summary=False,
             num_sanity_val_steps=0,
         )
+        # Its handler exits with 0 on SIGTERM, and under DDP sends a message that nobody awaits.
+        vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
+        return trainer

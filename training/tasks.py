@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning import LightningModule
+from lightning.fabric.utilities.apply_func import move_data_to_device
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
@@ -72,15 +73,45 @@ class Task(LightningModule):
         )
         loss = self.loss(output, y) if len(y) else output.sum()
         for_metrics = self.for_metrics(output.detach(), y, loss.detach())
-        if shared:  # DDP averages the processes, and each must weigh as much as its targets do
-            mine = torch.tensor(float(y.numel()), device=self.device)
-            loss = (
-                loss
-                * mine
-                / self.trainer.strategy.reduce(mine.clone(), reduce_op="mean").clamp(min=1e-9)
-            )
+        if shared:
+            loss = self._shared(loss, y.numel())
         self._recent.append((loss.detach(), *for_metrics))
         return loss
+
+    def _shared(self, loss: Tensor, count: int) -> Tensor:
+        """The mean over all processes' targets, with this process's part of its gradient.
+
+        DDP averages the processes, so each must first weigh as much as its targets do.
+        """
+        sums = torch.stack([loss.detach() * count, loss.new_tensor(count)])
+        total, targets = self.trainer.strategy.reduce(sums, reduce_op="sum")
+        mine = loss * count * self.trainer.world_size / targets
+        return mine - mine.detach() + total / targets
+
+    def on_train_start(self) -> None:
+        """A resumed run may have another rate or length than the one that its checkpoint had."""
+        schedule: Any = self.lr_schedulers()
+        schedule.base_lrs = [self.settings.lr] * len(schedule.base_lrs)
+        for group, share in zip(schedule.optimizer.param_groups, schedule.lr_lambdas, strict=True):
+            group.update(
+                lr=self.settings.lr * share(schedule.last_epoch), initial_lr=self.settings.lr
+            )
+
+    def position(self) -> dict[str, Any]:
+        """What this process needs to go on from the middle of an epoch."""
+        within = not self.trainer.is_last_batch
+        states = {
+            name: self.metrics[f"train/{name}"].metric_state for name in self.metric_names * within
+        }
+        return move_data_to_device({"recent": self._recent, "metrics": states}, torch.device("cpu"))
+
+    def set_position(self, position: dict[str, Any]) -> None:
+        position = move_data_to_device(position, self.device)
+        self._recent = position["recent"]
+        for name, state in position["metrics"].items():
+            metric = self.metrics[f"train/{name}"]
+            for key in metric.metric_state:
+                setattr(metric, key, state[key])
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Logging costs as much as a small model's step, so it takes several steps at once."""
@@ -89,7 +120,7 @@ class Task(LightningModule):
             return
         losses, *pairs = zip(*self._recent, strict=True)
         self._recent.clear()
-        self.log("train/loss", torch.stack(losses).mean(), prog_bar=True, sync_dist=True)
+        self.log("train/loss", torch.stack(losses).mean(), prog_bar=True)
         self.log("train/lr", optimizer.param_groups[0]["lr"])
         self._measure("train/", *map(torch.cat, pairs))
         for name in self.metric_names:

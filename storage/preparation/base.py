@@ -58,6 +58,21 @@ class Preparation(Stored):
     def task(self) -> str:
         return self.targets.task
 
+    def meanings(self) -> list[Any]:
+        """What the prepared numbers stand for, without the digits that differ between machines."""
+        plain: Any = self.plain()
+        targets = plain.get("targets", {})
+        labels = [
+            targets.get("names"),
+            plain.get("levels"),
+            (plain.get("vocabulary") or {}).get("tokens"),
+        ]
+        scalers = filter(None, [plain.get("scaler"), targets.get("scaler")])
+        return [
+            *labels,
+            *(f"{x:.4g}" for scaler in scalers for x in scaler["mean"] + scaler["std"]),
+        ]
+
     def read(self, source: Any, spelling: Spelling, labelled: bool, notes: list[str]) -> Part:
         """New examples, with targets if `labelled`. What the user should know goes in `notes`."""
         raise NotImplementedError

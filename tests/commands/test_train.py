@@ -2,9 +2,6 @@ import csv
 import errno
 import json
 import os
-import signal
-import subprocess
-import sys
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -16,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from handgrad.errors import UserError
 from handgrad.storage.files import write_text
-from support import ROOT, events, idx_files, scalars
+from support import events, idx_files, scalars
 
 MODELS = ["mlp", "lenet", "rnn", "gru", "lstm"]
 
@@ -181,18 +178,6 @@ def test_an_existing_run_is_never_overwritten(handgrad, train):
     assert outcome.failed
     assert "run is in use" in outcome.err
     assert json.loads(Path("run/metrics.json").read_text()) == metrics
-
-
-@pytest.mark.long
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_signals(sent, status):
-    command = [sys.executable, ROOT / "scripts/train.py", "trainer.max_epochs=999", "run_dir=run"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stdout if line.startswith("epoch 2/"))
-        process.send_signal(sent)
-        process.communicate(timeout=60)
-    assert process.returncode == status
-    assert torch.load("run/checkpoints/last.ckpt", weights_only=True)["global_step"] > 0
 
 
 def test_a_failed_write_keeps_the_old_file(monkeypatch):

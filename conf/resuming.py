@@ -1,0 +1,40 @@
+"""A stored run's settings, and the few that may change when it goes on.
+
+Nothing here passes through Hydra, which would resolve `${...}` in a file from someone else.
+"""
+
+from dataclasses import make_dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from handgrad.conf.mistakes import all_keys, explain
+from handgrad.conf.overrides import PATH_KEYS
+from handgrad.conf.schema import CHANGEABLE, Config
+from handgrad.errors import UserError, unknown
+
+
+def changed(settings: dict[str, Any], words: list[str]) -> Config:
+    """`words` are KEY=VALUE."""
+    known = all_keys()
+    for word in words:
+        key, equals, text = word.partition("=")
+        group, _, name = key.partition(".")
+        if not equals:
+            raise UserError(f"cannot read {word!r}: write KEY=VALUE")
+        if key not in CHANGEABLE and (key in known or key in settings):
+            raise UserError(f"{key} cannot change within a run; these can: {', '.join(CHANGEABLE)}")
+        if key not in CHANGEABLE or name not in settings[group]:
+            raise unknown("key", key, [k for k in CHANGEABLE if k != key])
+        if key in PATH_KEYS:
+            settings[group][name] = str(Path(text).expanduser().absolute())
+            continue
+        typed = OmegaConf.structured(make_dataclass("Setting", [(name, known[key])]))
+        try:
+            typed[name] = None if text == "null" else text
+            settings[group][name] = typed[name]
+        except OmegaConfBaseException as error:
+            raise explain(error) from error
+    return Config.from_plain(settings)

@@ -1,0 +1,144 @@
+"""One run from start to end, new or resumed, in this process or in several."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from handgrad.conf.schema import Config
+from handgrad.errors import UserError
+from handgrad.scripts import cluster
+from handgrad.scripts.output import print_findings, print_metrics, print_notes
+from handgrad.scripts.process import prepare_for_training
+from handgrad.storage import files, folders
+
+
+@dataclass
+class Job:
+    config: Config
+    folder: Path | None = None  # to go on in; otherwise a new one is claimed
+    class_folders: Sequence[Path] = ()  # where the user's own model may be
+    swept: Sequence[str] | None = None  # in a sweep, the keys that vary
+
+
+def start(job: Job, apart: bool = False) -> None:
+    """With `apart`, even a run on one device gets a process of its own."""
+    trainer = job.config.trainer
+    if layout := cluster.placed(wanted=(trainer.devices, trainer.num_nodes) != (1, 1)):
+        trainer.devices, trainer.num_nodes = layout
+    elif trainer.devices != 1:
+        trainer.devices = cluster.count_devices(trainer)
+    if not layout and (apart or trainer.devices * trainer.num_nodes > 1):
+        cluster.supervise(job, trainer)
+    else:
+        execute(job)
+
+
+def execute(job: Job) -> None:
+    from handgrad.training import team  # seconds of imports, so only once the settings pass
+    from handgrad.training.capacity import memory_explained
+
+    prepare_for_training()
+    team.join()
+    with ExitStack() as held, memory_explained(job.config):
+        if team.rank():
+            held.enter_context(redirect_stdout(held.enter_context(Path(os.devnull).open("w"))))
+        try:
+            _train(job, held)
+        except (
+            OSError
+        ) as error:  # TensorBoard's files and the gradient history are not ours to open
+            if isinstance(error, BrokenPipeError):
+                raise
+            raise UserError(
+                f"cannot write {error.filename or 'in the run folder'}: {error.strerror}"
+            ) from error
+
+
+def _train(job: Job, held: ExitStack) -> None:
+    from handgrad.storage.resuming import starting_point
+    from handgrad.training import team
+    from handgrad.training.run import Run
+
+    config = job.config
+
+    def hold() -> Path:
+        folder = job.folder or folders.claim(config.name, config.run_dir, files.CONFIG)
+        held.enter_context(folders.locked(folder))
+        if not job.folder:
+            files.write_yaml(folder / files.CONFIG, asdict(config))
+        return folder
+
+    folder = team.first(hold) if job.folder else None
+    run = team.each(lambda: Run(config, job.class_folders))
+    if len(set(team.gather(run.data.fingerprint))) > 1:
+        raise UserError("the processes read different data: give every machine the same files")
+    folder = folder or team.first(hold)
+    point = team.first(lambda: starting_point(folder, asdict(config), run.data.fingerprint))
+    if team.first(lambda: _is_finished(folder, config)):
+        print(f"{folder} has finished; a higher trainer.max_epochs would extend it")
+        _print_results(team.first(lambda: files.read_json(folder / files.METRICS)))
+        return
+
+    what = f"{config.model['name']} ({run.parameters:,} parameters) on {config.data['name']}"
+    device = run.accelerator + (f" × {team.size()}" if team.size() > 1 else "")
+    print(f"Training {what}, device {device}, in {folder}")
+    if point or (job.folder and job.swept is None):
+        print(
+            f"Going on from step {point['global_step']:,}"
+            if point
+            else "Nothing was saved yet: starting at step 0"
+        )
+    print_notes(run.data.notes, sys.stdout)
+    try:
+        metrics = run.fit(folder, job.swept or (), point)
+    except UserError:
+        if run.findings:
+            print_findings(run.findings, config.gradients.enabled)
+        raise
+    except (SystemExit, KeyboardInterrupt):
+        print(f"\nStopped. To go on: {_resume_command(job, folder)}", flush=True)
+        raise
+    _print_results(metrics)
+    print(f"Trained in {metrics['train/seconds']:.1f} s with engine {run.engine}")
+    print_findings(run.findings, config.gradients.enabled)
+    if job.swept is None:
+        point_to("Run", folder)
+
+
+def _is_finished(folder: Path, config: Config) -> bool:
+    if not (folder / files.METRICS).exists():
+        return False
+    before = files.read_settings(folder)["trainer"]
+    return (before["max_epochs"], before["patience"]) == (
+        config.trainer.max_epochs,
+        config.trainer.patience,
+    )
+
+
+def _print_results(metrics: dict[str, Any]) -> None:
+    print(f"\nBest checkpoint: epoch {metrics['best/epoch']} of {metrics['train/epochs']}")
+    print_metrics(
+        {k: v for k, v in metrics.items() if k.startswith(("val/", "test/")) and v is not None}
+    )
+
+
+def _resume_command(job: Job, folder: Path) -> str:
+    words = ["handgrad", "resume", str(folder)]
+    module, own, _ = job.config.model["name"].partition(":")
+    if own:
+        file = getattr(sys.modules.get(module), "__file__", None)
+        words += ["--trust", file if file and Path(file).stem == module else module]
+    return shlex.join(words)
+
+
+def point_to(kind: str, folder: Path) -> None:
+    board = Path(sys.executable).with_name("tensorboard")  # a venv need not be activated
+    command = str(board) if board.exists() and not shutil.which("tensorboard") else "tensorboard"
+    print(f"{kind} folder: {folder}")
+    print(f"See the curves and gradients: {shlex.join([command, '--logdir', str(folder)])}")

@@ -1,0 +1,33 @@
+"""handgrad resume: go on with a run in its own folder, exactly where it was last saved."""
+
+import sys
+
+from handgrad.conf.resuming import changed
+from handgrad.conf.schema import CHANGEABLE
+from handgrad.errors import UserError
+from handgrad.scripts.job import Job, start
+from handgrad.scripts.main import main
+from handgrad.scripts.stored import run_parser
+from handgrad.storage import files, sweeps
+
+
+def run(words: list[str]) -> None:
+    parser = run_parser("resume", __doc__)
+    parser.add_argument("settings", metavar="KEY=VALUE", nargs="*", help=", ".join(CHANGEABLE))
+    options = parser.parse_intermixed_args(words)
+    folder = options.run.expanduser()
+    folder = folder.parent.parent if folder.name == "last.ckpt" else folder
+    if (folder / sweeps.SWEEP).exists():
+        raise UserError(f"{folder} is a sweep: run its command again, with run_dir={folder}")
+    try:
+        config = changed(files.read_settings(folder), options.settings)
+        name = config.model["name"] + ""
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{folder / files.CONFIG} is damaged: {error!r}") from error
+    from handgrad.models.building import trusted_folders
+
+    start(Job(config, folder, trusted_folders(name, options.trust)))
+
+
+if __name__ == "__main__":
+    main(["resume", *sys.argv[1:]])
