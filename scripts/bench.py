@@ -10,7 +10,7 @@ from typing import Any
 from handgrad.errors import UserError, require_positive, unknown
 from handgrad.scripts.main import main
 from handgrad.scripts.output import Parser, print_table
-from handgrad.scripts.process import prepare_for_training
+from handgrad.scripts.process import prepare_for_training, reuse_memory
 
 
 def parser() -> Parser:
@@ -83,6 +83,7 @@ def training(options: Namespace, device: Any) -> list[dict[str, Any]]:
     from handgrad.benchmarks import training
 
     prepare_for_training()
+    reuse_memory()
     warnings.filterwarnings("ignore", ".*does not have many workers")
     results = []
     for name in training.MODELS:

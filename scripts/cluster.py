@@ -123,11 +123,8 @@ def supervise(job: Any, trainer: TrainerConfig) -> None:
     if received or status in (130, 143):
         sys.exit(128 + received[0] if received else status)
     if status:
-        cause = (
-            f"was killed by signal {-status}, perhaps for lack of memory"
-            if status < 0
-            else "failed"
-        )
+        cause = f"was killed by signal {-status}" if status < 0 else "failed"
+        cause += ", perhaps for lack of memory" * (status == -signal.SIGKILL)
         raise UserError(mistake or f"a training process {cause}")
 
 

@@ -14,7 +14,7 @@ from handgrad.conf.schema import Config
 from handgrad.errors import UserError
 from handgrad.scripts import cluster
 from handgrad.scripts.output import print_findings, print_metrics, print_notes
-from handgrad.scripts.process import prepare_for_training
+from handgrad.scripts.process import prepare_for_training, reuse_memory
 from handgrad.storage import files, folders
 
 
@@ -95,6 +95,7 @@ def _train(job: Job, held: ExitStack) -> None:
             else "Nothing was saved yet: starting at step 0"
         )
     print_notes(run.data.notes, sys.stdout)
+    reuse_memory()
     try:
         metrics = run.fit(folder, job.swept or (), point)
     except UserError:

@@ -6,7 +6,7 @@ import platform
 import threading
 import warnings
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 NEEDLESS = (
@@ -34,8 +34,14 @@ def prepare_for_training() -> None:
     for remark in NEEDLESS:
         warnings.filterwarnings("ignore", remark)
     threading.excepthook = _unless_disk_error
+
+
+def reuse_memory() -> None:
+    """By default a step's large tensors go back to the system, and fault in again page by page.
+
+    Call this once the data is read, so that what reading needed does go back.
+    """
     if platform.libc_ver()[0] == "glibc":
-        # By default a step's tensors go back to the system, and fault in again page by page.
         libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 512 << 20)

@@ -1,7 +1,9 @@
 """The processes that train one run together. Alone, a process is a team of one."""
 
+import atexit
 import os
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -27,6 +29,14 @@ def join() -> None:
             raise UserError(
                 f"the processes could not meet: {str(error).splitlines()[0]}"
             ) from error
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    """Gloo's threads abort the process if they still hold a tensor while Python shuts down."""
+    time.sleep(0.2)
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 def rank() -> int:

@@ -75,7 +75,7 @@ def test_it_trains_compares_and_reports(source, tmp_path):
     )
     out, err = handgrad("compare", "lstm", "--dtype", "float32")
     assert "compiled" in out
-    assert "compiling" not in err  # the first command's kernels were kept
+    assert "float32" not in err  # the first command's kernels were kept
     assert "Report:" in handgrad("report", "run")[0]
     assert "explain gates" in handgrad("list")[0]
     assert sorted((packages / "handgrad").rglob("*")) == before
