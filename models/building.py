@@ -10,12 +10,24 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from handgrad.errors import UserError
 from handgrad.models.form import Form
 from handgrad.models.registry import MODELS, call
 
 MOST_PARAMETERS, MOST_LAYERS = 10**9, 1000
+
+
+class _Unfilled(TorchFunctionMode):
+    """Skips drawing weights on the "meta" device, for which torch would import its compiler."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(function, "__name__", "") in ("normal_", "uniform_", "log_"):
+            return args[0] if args else kwargs["tensor"]
+        return function(*args, **kwargs or {})
 
 
 def import_class(name: str, folders: Sequence[Path] = ()) -> type[nn.Module]:
@@ -72,7 +84,7 @@ def build_model(
     }
     if options.get("num_layers", 1) > MOST_LAYERS or options.get("stack", 1) > MOST_LAYERS:
         raise UserError(f"a model can have {MOST_LAYERS:,} layers at most")
-    with torch.device("meta"):  # sizes without memory
+    with torch.device("meta"), _Unfilled():  # sizes without memory
         try:
             sketch = call(f"model {name!r}", builder, options)
         except (NotImplementedError, RuntimeError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""handgrad bench: time the layers and training beside plain PyTorch."""
+"""handgrad bench: time the layers, training and the commands beside plain PyTorch."""
 
 import json
 import sys
@@ -16,15 +16,16 @@ from handgrad.scripts.process import prepare_for_training, reuse_memory
 def parser() -> Parser:
     parser = Parser("handgrad bench", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help="cells (the default), training")
+    add("suites", nargs="*", metavar="SUITE", help="cells (the default), training, commands")
     add("--cell", action="append", help="lstm, gru, rnn (default: these), or MODULE:CLASS")
     add("--shape", action="append", metavar="STEPS,BATCH,INPUTS,HIDDEN", help="default: 24 shapes")
     add("--engine", default="auto", help="default: auto")
     add("--device", default="cpu", help="default: cpu")
     add("--dtype", default="float32", choices=("float64", "float32", "bfloat16", "float16"))
     add("--seconds", type=float, default=0.4, help="for each comparison of cells (default: 0.4)")
-    add("--rounds", type=int, default=3, help="runs of each training script (default: 3)")
+    add("--rounds", type=int, default=3, help="runs of each script or command (default: 3)")
     add("--epochs", type=int, default=1, help="in each of handgrad's runs (default: 1)")
+    add("--scale", type=float, default=1, help="of the commands' large inputs (default: 1)")
     add("--data-root", help="Fashion-MNIST's folder (default: download it)")
     add("--json", action="store_true", help="print JSON instead of tables")
     return parser
@@ -108,12 +109,30 @@ def training(options: Namespace, device: Any) -> list[dict[str, Any]]:
     return results
 
 
-SUITES = {"cells": cells, "training": training}
+def commands(options: Namespace, device: Any) -> list[dict[str, Any]]:
+    from handgrad.benchmarks.commands import time_commands
+
+    timings = []
+    for timing in time_commands(options.rounds, options.scale):
+        print(f"{timing.what}: {timing.seconds:.2f} s", file=sys.stderr, flush=True)
+        timings.append(timing)
+    if not options.json:
+        rows = [
+            [t.what, f"{t.seconds:.2f}", f"{t.plain_seconds:.2f}" if t.plain_seconds else ""]
+            for t in timings
+        ]
+        print_table(["command", "seconds", "a plain script's"], rows)
+    return list(map(asdict, timings))
+
+
+SUITES = {"cells": cells, "training": training, "commands": commands}
 
 
 def run(words: list[str]) -> None:
     options = parser().parse_intermixed_args(words)
     require_positive(**{"--rounds": options.rounds, "--epochs": options.epochs})
+    if not 0.005 <= options.scale <= 10:
+        raise UserError(f"--scale must be from 0.005 to 10, got {options.scale}")
     for suite in options.suites:
         if suite not in SUITES:
             raise unknown("suite", suite, SUITES)

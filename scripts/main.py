@@ -1,5 +1,7 @@
 """The `handgrad` command."""
 
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -26,6 +28,11 @@ COMMANDS = {
 
 
 def main(words: list[str] | None = None) -> None:
+    if (
+        words is None
+    ):  # the process is ours: collecting torch's objects takes a fifth of a short run
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     command, *rest = (sys.argv[1:] if words is None else words) or ["--help"]
     if isinstance(
         sys.stdout, io.TextIOWrapper

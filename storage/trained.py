@@ -1,6 +1,7 @@
 """A trained model with its preparation, from a run folder alone."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from itertools import islice
 from math import inf
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from handgrad.errors import UserError
+from handgrad.models import RecurrentLayer
 from handgrad.models.sampling import draw_tokens
 from handgrad.readers.files import Spelling
 from handgrad.storage.checkpoint import read_checkpoint
@@ -23,6 +25,23 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MOST_SAMPLED = 10**6
+LEAST_COMPILED = 10**5  # input numbers; fewer are done before Numba would have loaded
+
+
+@contextmanager
+def _plain_loop(model: nn.Module, wanted: bool) -> Iterator[None]:
+    layers = [
+        m
+        for m in model.modules()
+        if wanted and isinstance(m, RecurrentLayer) and m.engine == "auto"
+    ]
+    try:
+        for layer in layers:
+            layer.engine = "autograd"
+        yield
+    finally:
+        for layer in layers:
+            layer.engine = "auto"
 
 
 def load(run: str | Path, trust: str | Sequence[str] = ()) -> "Trained":
@@ -67,7 +86,8 @@ class Trained:
         size = max(self.config["data"].get("batch_size", 1), min(4096, 2**16 // form.input_size))
         for rows in part.rows.split(min(size, 256) if form.vocabulary else size):
             *inputs, _ = part.take(rows)
-            output = self.model(*map(self._for_model, inputs)).cpu()
+            with _plain_loop(self.model, len(part) * form.input_size < LEAST_COMPILED):
+                output = self.model(*map(self._for_model, inputs)).cpu()
             yield self.preparation.answers(part, rows, output, inputs[1] if form.padded else None)
 
     def sample(
@@ -87,7 +107,8 @@ class Trained:
             tokens += text.vocabulary.encode(given, "the prompt", self.notes).tolist()
         start = self._for_model(torch.tensor(tokens))
         drawn = draw_tokens(self.model, start, text.steps, temperature, seed, never=UNKNOWN)
-        return text.vocabulary.decode(islice(drawn, length), after=prompt)
+        with _plain_loop(self.model, True):  # a step a call leaves nothing to compile
+            return text.vocabulary.decode(islice(drawn, length), after=prompt)
 
     def _unlabelled(self, source: Any, spelling: dict[str, str]) -> Part:
         if isinstance(self.preparation, TextPreparation):

@@ -29,7 +29,7 @@ class Embedding(Layer):
         super().__init__(engine=engine)
         require_positive(num_embeddings=num_embeddings, embedding_size=embedding_dim)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.weight = nn.Parameter(torch.randn(num_embeddings, embedding_dim))
+        self.weight = nn.Parameter(torch.empty(num_embeddings, embedding_dim).normal_())
 
     def forward(self, tokens: Tensor) -> Tensor:
         return EMBEDDING(self.engine, self.weight, tokens)

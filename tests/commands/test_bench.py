@@ -37,3 +37,11 @@ def test_training(handgrad):
         Path(name).write_bytes(content)
     outcome = handgrad("bench", "training", "--rounds", "1", "--data-root", ".", "--json")
     assert [row["model"] for row in json.loads(outcome.out)["training"]] == ["mlp", "lenet", "lstm"]
+
+
+@pytest.mark.long
+def test_commands(handgrad):
+    outcome = handgrad("bench", "commands", "--rounds", 1, "--scale", 0.005, "--json")
+    timings = {timing["what"]: timing for timing in json.loads(outcome.out)["commands"]}
+    assert timings["predict, 1,500 rows"]["plain_seconds"] > 0
+    assert "report, 500 steps" in timings
