@@ -1,4 +1,4 @@
-# Later entries override earlier ones. schema.py lists every key.
+# Later entries override earlier ones. The three schema files list every key.
 defaults:
   - /schema/config@_here_
   - _self_

@@ -41,9 +41,14 @@ def load(
         targets = Classes.of(Labels(names, labels.codes), f"{path}: y")
 
     test_rows = np.arange(len(test.x)) if test else None
-    rows = three_ways(
-        np.arange(len(y)), path, test_fraction, val_fraction, split_seed, by_class, test_rows
+    notes: list[str] = []
+    inputs = (
+        given.x
+        if given.lengths is None
+        else (x[:n] for x, n in zip(given.x, given.lengths, strict=True))
     )
+    shares = test_fraction, val_fraction, split_seed
+    rows = three_ways(np.arange(len(y)), inputs, path, notes, *shares, by_class, test_rows)
     train = torch.from_numpy(rows["train"])
     lengths = None if given.lengths is None else torch.from_numpy(given.lengths)
     if targets is None:
@@ -67,7 +72,7 @@ def load(
     if test:
         parts["test"] = preparation.part(test, labelled=True)
     where = " at every step" if every_step else ""
-    return Data(parts, preparation, [f"y{where}: {targets.summary(task)}"], **options)
+    return Data(parts, preparation, [f"y{where}: {targets.summary(task)}", *notes], **options)
 
 
 def _task(given: Arrays, y: np.ndarray, asked: str, every_step: bool) -> str:

@@ -45,11 +45,16 @@ def load(
     if "val" in spans and "test" not in spans:
         spans["test"] = spans.pop("val")
         notes.append(f"{given['val']} is the test set, and validation comes out of training")
-    rows = spans if len(spans) == 3 else three_ways(
-        spans["train"], path, test_fraction, val_fraction, split_seed, y.numpy(), spans.get("test")
-    )  # fmt: skip
-
     pixels = images.decode(files, size, size, cache_folder())
+    rows = spans
+    if len(spans) < 3:
+        inputs, shares = (
+            (pixels[row] for row in spans["train"]),
+            (test_fraction, val_fraction, split_seed),
+        )
+        rows = three_ways(
+            spans["train"], inputs, path, notes, *shares, y.numpy(), spans.get("test")
+        )
     train = torch.from_numpy(np.sort(rows["train"]))
     targets.fit(y[train])
     grey = all((pixels[row] == pixels[row, :1]).all() for row in rows["train"])

@@ -21,6 +21,12 @@ class Roles:
     text: Column | None = None
     unused: dict[str, str] = field(default_factory=dict)  # why, by name
 
+    def raw_inputs(self) -> np.ndarray:
+        """(rows, columns). Two rows are equal here if a model could not tell them apart."""
+        numbers = [c.seconds if c.kind == "date" else c.numbers for c in self.numbers]
+        labels = [c.labels.codes for c in (*self.categories, self.text) if c]
+        return np.stack([*numbers, *labels], axis=1)
+
     def summary(self) -> list[str]:
         groups = {
             "numbers": [column.name for column in self.numbers if column.kind != "date"],

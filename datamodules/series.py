@@ -30,7 +30,7 @@ def load(
 ) -> Data:  # fmt: skip
     table = read_table(path, Spelling(encoding, decimal, date_order), [target] if target else [])
     answer, notes = target_column(table, target), table.notes
-    time = table.column(time).name if time else find_time(table)
+    time = None if time == "none" else table.column(time).name if time else find_time(table)
     times = timeline(table, time, notes)
     count = len(times.order)
     val, test = in_time(count, test_fraction, val_fraction)

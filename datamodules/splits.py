@@ -1,10 +1,13 @@
 """Which examples train, which validate and which test."""
 
+from collections.abc import Iterable
+from hashlib import blake2b
+
 import numpy as np
 
 from handgrad.errors import UserError
 
-FEWEST = 10
+FEWEST, FEWEST_DIFFERENT = 10, 30
 
 
 def hold_out(
@@ -36,17 +39,45 @@ def hold_out(
     return rows[count:], rows[:count]
 
 
+def originals(rows: np.ndarray, inputs: Iterable[np.ndarray]) -> np.ndarray:
+    """For each of the rows, the first that has the same inputs.
+
+    A model that has seen an example's copy is not tested by it. But where inputs have few possible
+    values, they repeat by nature, and then each row is its own.
+    """
+    first: dict[bytes, int] = {}
+    hashes = (blake2b(x.tobytes(), digest_size=12).digest() for x in inputs)
+    found = np.fromiter(map(first.setdefault, hashes, rows.tolist()), rows.dtype, len(rows))
+    return found if len(first) >= max(FEWEST_DIFFERENT, len(rows) / 10) else rows
+
+
 def three_ways(
-    rows: np.ndarray, source: str, test_fraction: float, val_fraction: float, split_seed: int,
+    rows: np.ndarray, inputs: Iterable[np.ndarray], source: str, notes: list[str],
+    test_fraction: float, val_fraction: float, split_seed: int,
     classes: np.ndarray | None = None, test: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:  # fmt: skip
-    """No seed moves the test set. Validation comes out of the rest."""
+    """`inputs` has an array for each row. Copies stay together, and no seed moves the test set."""
     if len(rows) < FEWEST:
         raise UserError(f"{source} has {len(rows)} examples, and training needs {FEWEST} or more")
+    first = originals(rows, inputs)
+    rest, parts = rows[first == rows], {}
+    if copies := len(rows) - len(rest):
+        notes.append(
+            f"{copies:,} examples repeat another's inputs, and stay in the same part as it"
+        )
     if test is None:
-        rows, test = hold_out(rows, test_fraction, 0, "test_fraction", classes)
-    train, val = hold_out(rows, val_fraction, split_seed, "val_fraction", classes)
-    return {"train": train, "val": val, "test": test}
+        rest, parts["test"] = hold_out(rest, test_fraction, 0, "test_fraction", classes)
+        if classes is not None and (
+            absent := len(np.unique(classes[rows])) - len(np.unique(classes[parts["test"]]))
+        ):
+            notes.append(f"{absent} of the classes have too few examples to be in the test set")
+    parts["train"], parts["val"] = hold_out(rest, val_fraction, split_seed, "val_fraction", classes)
+    whole = {name: rows[np.isin(first, chosen)] for name, chosen in parts.items()}
+    return {
+        "train": whole["train"],
+        "val": whole["val"],
+        "test": whole["test"] if test is None else test,
+    }
 
 
 def in_time(count: int, test_fraction: float, val_fraction: float) -> tuple[int, int]:

@@ -54,7 +54,10 @@ def from_table(
     labelled = TablePreparation.labelled_rows(answer, y, notes)
     pool = labelled if test is None else np.setdiff1d(labelled, test)
     by_class = y.numpy() if classes else None
-    rows = three_ways(pool, table.source, test_fraction, val_fraction, split_seed, by_class, test)
+    inputs = assign_roles(table, answer, pool, text, categories, ignore).raw_inputs()[pool]
+    rows = three_ways(
+        pool, inputs, table.source, notes, test_fraction, val_fraction, split_seed, by_class, test
+    )
     train = rows["train"]
 
     roles = assign_roles(table, answer, train, text, categories, ignore)

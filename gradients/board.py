@@ -36,6 +36,11 @@ STORY = {
 }
 
 
+def as_code(text: str) -> str:
+    """Indented lines are code to Markdown, so the user's text in them stays text."""
+    return "\n".join(f"    {line}" for line in text.splitlines())
+
+
 def probe_scalars(probe: Probe) -> dict[str, float]:
     scalars: dict[str, float | None] = {}
     for layer in probe.layers:
@@ -111,6 +116,4 @@ class Board:
             self.writer.add_image(tag, plots.pixels(draw()), step, dataformats="HWC")
 
     def findings(self, lines: Iterable[str], step: int) -> None:
-        """Indented lines are code to Markdown, so names in them stay text."""
-        text = "\n".join(f"    {part}" for line in lines for part in line.splitlines())
-        self.writer.add_text("diagnosis", text or "No findings.", step)
+        self.writer.add_text("diagnosis", as_code("\n".join(lines)) or "No findings.", step)

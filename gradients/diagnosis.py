@@ -141,7 +141,7 @@ def _non_finite(history: History) -> Finding | None:
                 step,
                 evidence,
                 *non_finite_remedy(
-                    step, history.probes[0].lr, bool(history.probes[0].through_time)
+                    step, history.probes[-1].lr, bool(history.probes[0].through_time)
                 ),
             )
     return None
@@ -262,7 +262,7 @@ def _exploding_in_training(history: History) -> Finding | None:
             exploded = point.loss > max(JUMP * first.loss, 1) and point.peak > JUMP * first.peak
             evidence += f", and the loss from {first.loss:.2g} to {point.loss:.2g}"
         if exploded:
-            remedy = smaller_steps(history.probes[0].lr)
+            remedy = smaller_steps(history.probes[-1].lr)
             return finding("exploding", "the whole model", point.step, evidence, *remedy)
     return None
 
@@ -286,6 +286,7 @@ def _vanishing_in_depth(history: History) -> Finding | None:
             "use ReLU, with weights scaled for it",
             "model.activation=relu",
             "model.init=kaiming",
+            "trainer.gradient_clip_val=1",  # the rate has only met faint gradients
         )
     return finding("vanishing", layers[0].name, probe.step, evidence, *remedy)
 

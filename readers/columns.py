@@ -73,6 +73,12 @@ class Column:
         if 2 * sum(map(looks_like_date, cells)) > len(cells):
             return "date"
         numbers = set(filter(looks_like_number, distinct))
+        codes = [cell for cell in distinct - numbers if re.search(r"[A-Z].*\d", cell)]
+        postcodes = all(map(str.isdecimal, distinct)) and any(
+            c[0] == "0" and c[2:] for c in distinct
+        )
+        if postcodes or len(codes) > max(10, len(distinct) / 10):  # such as tickets: 3101, PC 17599
+            return "text"
         exact = any(parse_number(n, m) is not None for n in numbers for m in ("point", "comma"))
         mostly = 2 * len(numbers) > len(distinct) or 2 * sum(c in numbers for c in cells) > len(
             cells
@@ -92,7 +98,7 @@ class Column:
             names, codes = self._distinct()
             parsed = [parse_number(name, mark) for name in names]
             if None in parsed:
-                fix = "correct it, or name the column in data.categories or data.ignore"
+                fix = "correct it or, if the column holds labels, add it to data.categories"
                 self._refuse(codes == parsed.index(None), f"is not a number: {fix}")
             values = np.array(parsed, np.float64)[codes]
         if (huge := np.abs(values) > LARGEST).any():

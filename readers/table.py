@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import StringIO
 from itertools import chain, islice
 from pathlib import Path
@@ -51,7 +51,9 @@ class Table:
     def listing(self) -> str:
         names = [repr(column.name[:40]) for column in self.columns]
         more = f" and {len(names) - 30} more" if len(names) > 30 else ""
-        return f"its header names {', '.join(names[:30])}{more}"
+        encoding = self.columns[0].spelling.encoding if self.columns else "utf-8"
+        read_as = "" if encoding == "utf-8" else f"read with data.encoding={encoding}, "
+        return f"{read_as}its header names {', '.join(names[:30])}{more}"
 
 
 def read_table(path: str | Path, spelling: Spelling, expected: Sequence[str] = ()) -> Table:
@@ -163,14 +165,29 @@ def _body(
 
 
 def _without_summary(table: Table) -> Table:
-    """Leave out last rows that start with a word such as Total, unless it is a usual value."""
+    """Leave out last rows that start with a word such as Total, or that sum the rows above."""
     while len(table.lines) > 1:
-        first = next((c for c in table.columns if not c.joined.endswith("\0")), None)
-        word = first.joined.rpartition("\0")[2] if first else ""
-        if not first or not SUMMARY.fullmatch(word) or first.cells().count(word) > 1:
+        filled = [column for column in table.columns if not column.joined.endswith("\0")]
+        word = filled[0].joined.rpartition("\0")[2] if filled else ""
+        if SUMMARY.fullmatch(word) and filled[0].cells().count(word) == 1:
+            reason = f"starts with {word!r}"
+        elif filled and len(table.lines) > 5 and all(map(_ends_in_its_sum, filled)):
+            reason = "sums the rows above"
+        else:
             break
-        table.notes.append(f"left out line {table.lines[-1]}, which starts with {word!r}")
+        table.notes.append(f"left out line {table.lines[-1]}, which {reason}")
         table.lines = table.lines[:-1]
-        for column in table.columns:
-            column.joined, column.lines = column.joined.rpartition("\0")[0], table.lines
+        table.columns = [
+            replace(c, joined=c.joined.rpartition("\0")[0], lines=table.lines)
+            for c in table.columns
+        ]
     return table
+
+
+def _ends_in_its_sum(column: Column) -> bool:
+    try:
+        values = column.numbers if column.kind == "number" else np.zeros(2)
+    except UserError:  # whoever uses the column will meet it again
+        return False
+    gap = abs(np.nansum(values[:-1]) - values[-1])
+    return bool(np.count_nonzero(values[:-1]) > 2 and gap < 1e-4 * abs(values[-1]))

@@ -70,23 +70,19 @@ def run(words: list[str]) -> None:
 
 
 def _rows(result: "Comparison", kinds: tuple[str, ...]) -> list[list[str]]:
-    against = {result.reference: result.errors, "finite diff.": result.finite_difference_errors}
-    rows = [
-        [
-            "",
-            "",
-            label,
-            *(f"{errors[kind]:.0e}" if kind in errors else "" for kind in kinds),
-            "",
-            "",
-            "",
-        ]
-        for label, errors in against.items()
-        if label
-    ]
+    from handgrad.checks.finite_differences import TOLERANCE
+
+    rows = []
+    for label, errors, limit in (
+        (result.reference, result.errors, result.tolerance),
+        ("finite diff.", result.finite_difference_errors, TOLERANCE),
+    ):
+        if label:
+            verdict = "ok" if all(error <= limit for error in errors.values()) else "MISMATCH"
+            cells = [f"{errors[kind]:.0e}" if kind in errors else "" for kind in kinds]
+            rows.append(["", "", label, *cells, "", "", verdict])
     times = [f"{1e3 * s:.2f}" if s else "" for s in (result.seconds, result.reference_seconds)]
-    rows[0][:2] = result.name, result.engine or "its own"
-    rows[0][-3:] = *times, "ok" if result.ok else "MISMATCH"
+    rows[0][:2], rows[0][-3:-1] = (result.name, result.engine or "its own"), times
     return rows
 
 

@@ -25,6 +25,7 @@ def run(words: list[str]) -> None:
     folder = (options.output or beside / "export").expanduser()
     form, model = trained.preparation.form, trained.model.float()
     twin = torch_twin(model, form)
+    export.require_equal(twin, model, form)
     contents = {
         "state_dict.pt": (export.weights_file(twin), "weights for the layers above"),
         "preparation.json": (

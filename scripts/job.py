@@ -1,5 +1,6 @@
 """One run from start to end, new or resumed, in this process or in several."""
 
+import errno
 import os
 import shlex
 import shutil
@@ -16,6 +17,8 @@ from handgrad.scripts import cluster
 from handgrad.scripts.output import print_findings, print_metrics, print_notes
 from handgrad.scripts.process import prepare_for_training, reuse_memory
 from handgrad.storage import files, folders
+
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 
 
 @dataclass
@@ -50,10 +53,8 @@ def execute(job: Job) -> None:
             held.enter_context(redirect_stdout(held.enter_context(Path(os.devnull).open("w"))))
         try:
             _train(job, held)
-        except (
-            OSError
-        ) as error:  # TensorBoard's files and the gradient history are not ours to open
-            if isinstance(error, BrokenPipeError):
+        except OSError as error:  # from the two logs, which grow as the run goes
+            if error.errno not in DISK_ERRORS:
                 raise
             raise UserError(
                 f"cannot write {error.filename or 'in the run folder'}: {error.strerror}"
@@ -61,6 +62,7 @@ def execute(job: Job) -> None:
 
 
 def _train(job: Job, held: ExitStack) -> None:
+    from handgrad.models.recurrent.marks import require_same_cells
     from handgrad.storage.resuming import starting_point
     from handgrad.training import team
     from handgrad.training.run import Run
@@ -80,20 +82,23 @@ def _train(job: Job, held: ExitStack) -> None:
         raise UserError("the processes read different data: give every machine the same files")
     folder = folder or team.first(hold)
     point = team.first(lambda: starting_point(folder, asdict(config), run.data.fingerprint))
+    if point:
+        require_same_cells(run.task.model, point["cells"], folder)
     if team.first(lambda: _is_finished(folder, config)):
-        print(f"{folder} has finished; a higher trainer.max_epochs would extend it")
+        print(
+            f"{folder} has finished"
+            + "; a higher trainer.max_epochs would extend it" * (job.swept is None)
+        )
         _print_results(team.first(lambda: files.read_json(folder / files.METRICS)))
         return
 
     what = f"{config.model['name']} ({run.parameters:,} parameters) on {config.data['name']}"
     device = run.accelerator + (f" × {team.size()}" if team.size() > 1 else "")
     print(f"Training {what}, device {device}, in {folder}")
-    if point or (job.folder and job.swept is None):
-        print(
-            f"Going on from step {point['global_step']:,}"
-            if point
-            else "Nothing was saved yet: starting at step 0"
-        )
+    if point:
+        print(f"Going on from step {point['global_step']:,}")
+    elif job.folder and job.swept is None:
+        print("Nothing was saved yet: starting at step 0")
     print_notes(run.data.notes, sys.stdout)
     reuse_memory()
     try:
@@ -103,11 +108,14 @@ def _train(job: Job, held: ExitStack) -> None:
             print_findings(run.findings, config.gradients.enabled)
         raise
     except (SystemExit, KeyboardInterrupt):
-        print(f"\nStopped. To go on: {_resume_command(job, folder)}", flush=True)
+        if job.swept is None:
+            print(f"\nStopped. To go on: {_resume_command(job, folder)}", flush=True)
         raise
     _print_results(metrics)
     print(f"Trained in {metrics['train/seconds']:.1f} s with engine {run.engine}")
     print_findings(run.findings, config.gradients.enabled)
+    if point and run.findings:
+        print("These cover the run from its first step. Try a remedy in a new run.")
     if job.swept is None:
         point_to("Run", folder)
 
@@ -116,10 +124,7 @@ def _is_finished(folder: Path, config: Config) -> bool:
     if not (folder / files.METRICS).exists():
         return False
     before = files.read_settings(folder)["trainer"]
-    return (before["max_epochs"], before["patience"]) == (
-        config.trainer.max_epochs,
-        config.trainer.patience,
-    )
+    return all(before[key] == getattr(config.trainer, key) for key in ("max_epochs", "patience"))
 
 
 def _print_results(metrics: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """A sweep under any of Hydra's launchers and sweepers: its folder, and each of its jobs."""
 
 import secrets
+import shlex
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -41,12 +42,9 @@ class Sweep:
 
     def claim(self, name: str, run_dir: str | None) -> Path:
         def hold() -> Path:
-            again = run_dir and (Path(run_dir).expanduser() / sweeps.SWEEP).exists()
-            folder = (
-                Path(run_dir).expanduser()
-                if run_dir and again
-                else folders.claim(name, run_dir, sweeps.SWEEP)
-            )
+            folder = Path(run_dir or "").expanduser()
+            if not (run_dir and (folder / sweeps.SWEEP).exists()):
+                folder = folders.claim(name, run_dir, sweeps.SWEEP)
             self._held.enter_context(folders.locked(folder))
             self.leads = True
             return folder
@@ -59,7 +57,6 @@ class Sweep:
         hydra, swept = HydraConfig.get(), swept_values(self.words)
         sweep, entry = Path(hydra.sweep.dir), sweeps.Entry(self.token, int(hydra.job.num), swept)
         print(f"\nJob {entry.number}: {entry.label}", flush=True)
-        folder = None
         try:
             config = checked(settings)
             entry.key = sweeps.key_of(asdict(config))
@@ -74,12 +71,8 @@ class Sweep:
             if not isinstance(cause, UserError):
                 traceback.print_exc()
             entry.error = str(cause) if isinstance(cause, UserError) else repr(cause)
-            _first(
-                lambda: (
-                    sweeps.enter(sweep, entry),
-                    print(f"error: {entry.error}", file=sys.stderr),
-                )
-            )
+            _first(lambda: sweeps.enter(sweep, entry))
+            _first(lambda: print(f"error: {entry.error}", file=sys.stderr))
             score = None
         # Whichever way the sweeper is set to search, better must lie that way.
         maximise = "maximize" in str(hydra.sweeper.get("direction"))
@@ -93,6 +86,12 @@ class Sweep:
         with self._held:
             try:
                 yield
+            except (SystemExit, KeyboardInterrupt):
+                if self.leads:
+                    words = [word for word in self.words if not word.startswith("run_dir=")]
+                    again = shlex.join(["handgrad", "train", *words, f"run_dir={self.folder}"])
+                    print(f"\nStopped. To go on: {again}")
+                raise
             finally:
                 failures = self._finish()
         if failures:

@@ -12,6 +12,7 @@ from torch import nn
 
 from handgrad.errors import UserError
 from handgrad.models.building import build_model, trusted_folders
+from handgrad.models.recurrent.marks import require_same_cells
 from handgrad.storage.files import CHECKPOINTS
 from handgrad.storage.preparation import Preparation, restore
 
@@ -21,9 +22,7 @@ FORMAT_VERSION = 1
 @dataclass
 class Checkpoint:
     path: Path
-    content: dict[
-        str, Any
-    ]  # Lightning's keys, and format_version, config, preparation, fingerprint
+    content: dict[str, Any]  # Lightning's keys, and those that docs/runs.md lists
     preparation: Preparation
 
     @property
@@ -36,6 +35,7 @@ class Checkpoint:
         folders = trusted_folders(settings["name"], trust)
         with torch.random.fork_rng([]):
             model = build_model(settings, self.preparation.form, None, folders)
+        require_same_cells(model, self.content["cells"], self.path)
         stored = self.content["state_dict"].items()
         weights = {k.removeprefix("model."): v for k, v in stored if k.startswith("model.")}
         if any(tensor.dtype == torch.float64 for tensor in weights.values()):

@@ -23,6 +23,22 @@ def weights_file(twin: nn.Module) -> bytes:
     return content.getvalue()
 
 
+@torch.no_grad()
+def require_equal(twin: nn.Module, model: nn.Module, form: Form) -> None:
+    """An edited cell or layer has torch.nn's weights, and not its results."""
+    inputs = form.example(3)
+    if (gap := _gap(twin(*inputs), model(*inputs))) > 100 * TOLERANCE:
+        raise UserError(
+            f"torch.nn's layers differ from this model's by {gap:.1e}, so it has no export"
+        )
+
+
+def _gap(found: Tensor, wanted: Tensor) -> float:
+    if found.shape != wanted.shape:
+        return 1
+    return ((found - wanted).abs().max() / wanted.abs().max().clamp(min=1)).nan_to_num(1).item()
+
+
 def input_names(form: Form) -> list[str]:
     return ["x", *["lengths"] * form.padded, *["side"] * bool(form.side_size)]
 
@@ -65,8 +81,7 @@ def onnx_file(twin: nn.Module, model: nn.Module, form: Form) -> tuple[bytes, str
             inputs = form.example(batch, steps)
             feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
             (found,), wanted = session.run(None, feed), model(*inputs)
-            gap = (torch.from_numpy(found) - wanted).abs().max() / wanted.abs().max().clamp(min=1)
-            worst = max(worst, gap.nan_to_num(1).item() if found.shape == wanted.shape else 1)
+            worst = max(worst, _gap(torch.from_numpy(found), wanted))
     except Exception as error:  # the exporter and onnxruntime have many kinds, with no common base
         cause = str(error).strip().splitlines()[0][:200]
         raise UserError(f"this model has no ONNX form ({cause}): add --no-onnx") from error

@@ -1,5 +1,6 @@
 """A trained model with its preparation, from a run folder alone."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
@@ -44,6 +45,12 @@ def _plain_loop(model: nn.Module, wanted: bool) -> Iterator[None]:
             layer.engine = "auto"
 
 
+def output_of(model: nn.Module, inputs: Sequence[Tensor]) -> Tensor:
+    """On the CPU, wherever the model is and whatever its precision."""
+    weight = next(model.parameters())
+    return model(*(x.to(weight if x.is_floating_point() else weight.device) for x in inputs)).cpu()
+
+
 def load(run: str | Path, trust: str | Sequence[str] = ()) -> "Trained":
     """The best checkpoint of a run folder, or a .ckpt file.
 
@@ -74,10 +81,17 @@ class Trained:
         return part.take(part.rows)[:-1]
 
     def predict(self, source: Any, **spelling: str) -> "pd.DataFrame":
-        """Labels with their probabilities, or values in the original units."""
+        """Labels with their probabilities, or values in their units. Notes become warnings."""
         import pandas as pd
 
-        return pd.concat(map(pd.DataFrame, self.predictions(source, **spelling)), ignore_index=True)
+        answers = pd.concat(
+            map(pd.DataFrame, self.predictions(source, **spelling)), ignore_index=True
+        )
+        for note in self.notes:
+            warnings.warn(note, stacklevel=2)
+        if isinstance(source, pd.DataFrame) and "line" in answers and len(answers) == len(source):
+            return answers.drop(columns="line").set_index(source.index)
+        return answers
 
     @torch.no_grad()
     def predictions(self, source: Any, **spelling: str) -> Iterator[Columns]:
@@ -87,7 +101,7 @@ class Trained:
         for rows in part.rows.split(min(size, 256) if form.vocabulary else size):
             *inputs, _ = part.take(rows)
             with _plain_loop(self.model, len(part) * form.input_size < LEAST_COMPILED):
-                output = self.model(*map(self._for_model, inputs)).cpu()
+                output = output_of(self.model, inputs)
             yield self.preparation.answers(part, rows, output, inputs[1] if form.padded else None)
 
     def sample(
@@ -105,7 +119,7 @@ class Trained:
         if prompt:
             given = tokenise(prompt, text.vocabulary.level)
             tokens += text.vocabulary.encode(given, "the prompt", self.notes).tolist()
-        start = self._for_model(torch.tensor(tokens))
+        start = torch.tensor(tokens, device=next(self.model.parameters()).device)
         drawn = draw_tokens(self.model, start, text.steps, temperature, seed, never=UNKNOWN)
         with _plain_loop(self.model, True):  # a step a call leaves nothing to compile
             return text.vocabulary.decode(islice(drawn, length), after=prompt)
@@ -114,7 +128,3 @@ class Trained:
         if isinstance(self.preparation, TextPreparation):
             raise UserError("this run is a language model: use sample, or evaluate to score a text")
         return self.read(source, labelled=False, **spelling)
-
-    def _for_model(self, x: Tensor) -> Tensor:
-        weight = next(self.model.parameters())
-        return x.to(weight) if x.is_floating_point() else x.to(weight.device)

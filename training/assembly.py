@@ -13,8 +13,10 @@ from handgrad.datamodules import DATA, Data
 from handgrad.errors import UserError
 from handgrad.models.building import build_model
 from handgrad.training.capacity import refuse_if_too_large
+from handgrad.training.classification import Classification
 from handgrad.training.language import LanguageModelling
-from handgrad.training.tasks import Classification, Regression, Task
+from handgrad.training.regression import Regression
+from handgrad.training.task import Task
 
 
 def choose_accelerator(config: TrainerConfig) -> str:

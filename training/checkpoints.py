@@ -68,7 +68,8 @@ class Checkpoints(Checkpoint):
             return  # the epoch's own save is next, or a gradient is half summed
         due = monotonic() - self._saved >= 60 * self.config.checkpoint_minutes
         if reason := team.largest(self.signals.received or DUE * due):
-            self._save(trainer, task, "last")
+            if all(p.isfinite().all() for p in task.parameters()):  # or the good one would be lost
+                self._save(trainer, task, "last")
             self._obey(reason)
 
     def on_train_epoch_end(self, trainer: Trainer, task: Any) -> None:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from handgrad.conf.schema import OptimizerConfig
 from handgrad.models.layers import CrossEntropyLoss
+from handgrad.training.classification import labelled_rows
 from handgrad.training.metrics import Perplexity
-from handgrad.training.tasks import Task, labelled_rows
+from handgrad.training.task import Score, Task
 
 
 class LanguageModelling(Task):
@@ -22,7 +23,7 @@ class LanguageModelling(Task):
     def __init__(
         self, model: nn.Module, optimizer: OptimizerConfig | None = None, engine: str = "auto"
     ) -> None:
-        metrics: Any = {"perplexity": Perplexity()}
+        metrics = {"perplexity": Perplexity()}
         super().__init__(model, CrossEntropyLoss(engine=engine), metrics, optimizer, masked=False)
         self.states: dict[str, Any] = {}
 
@@ -45,8 +46,7 @@ class LanguageModelling(Task):
         super().set_position(position)
         self.states["train"] = position["state"]
 
-    def scored(self, output: Tensor, y: Tensor, masked: bool) -> tuple[Tensor, Tensor]:
-        return labelled_rows(output, y, masked)
-
-    def for_metrics(self, output: Tensor, y: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
-        return loss[None], y.new_full([1], len(y))
+    def score(self, output: Tensor, y: Tensor, masked: bool) -> Score:
+        scores, y = labelled_rows(output, y, masked)
+        loss = self.mean_loss(scores, y)
+        return Score(loss, len(y), loss.detach()[None], y.new_full([1], len(y)))

@@ -17,6 +17,7 @@ from handgrad.gradients import Finding, GradientMonitor
 from handgrad.gradients.diagnosis import with_one_remedy
 from handgrad.gradients.summary import summary
 from handgrad.gradients.watcher import name_filter
+from handgrad.models.recurrent.marks import marks
 from handgrad.storage import files
 from handgrad.storage.checkpoint import FORMAT_VERSION, read_checkpoint
 from handgrad.storage.preparation import TextPreparation
@@ -25,8 +26,10 @@ from handgrad.training.assembly import assemble, choose_accelerator, engines_use
 from handgrad.training.board import RunLogger
 from handgrad.training.checkpoints import AlreadyRead, Checkpoints
 from handgrad.training.divergence import Diverged, StopOnDivergence
-from handgrad.training.gallery import Samples, show_model
+from handgrad.training.filters import show_filters
+from handgrad.training.mistakes import show_mistakes
 from handgrad.training.progress import Stopwatch, progress
+from handgrad.training.samples import Samples
 from handgrad.training.signals import Signals
 
 
@@ -69,7 +72,7 @@ class Run:
             "config": settings,
             "fingerprint": self.data.fingerprint,
         }
-        extras["preparation"] = self.data.preparation.plain()
+        extras |= {"preparation": self.data.preparation.plain(), "cells": marks(self.task.model)}
         checkpoints = Checkpoints(
             folder / files.CHECKPOINTS, self.config.trainer, self._rising, extras, self._signals
         )
@@ -92,9 +95,10 @@ class Run:
             def publish() -> None:
                 step, data = trainer.global_step - 1, self.data
                 logger.log_metrics({tag: metrics[name] for name, tag in shown.items()}, step)
-                show_model(
-                    logger.experiment, self.task.model, data.preparation, data.parts["test"], step
-                )
+                model, test = self.task.model.eval(), data.parts["test"]
+                if data.task == "classification":
+                    show_mistakes(logger.experiment, model, data.preparation, test, step)
+                show_filters(logger.experiment, model, test, step)
                 logger.finalize("success")
                 files.write_json(folder / files.RECORD, self.record())
                 files.write_json(folder / files.METRICS, metrics)

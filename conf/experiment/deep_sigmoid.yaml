@@ -9,3 +9,5 @@ model:
   hidden_sizes: [32, 32, 32, 32, 32, 32, 32, 32, 32, 32]
   activation: sigmoid
   init: xavier
+optimizer:
+  lr: 0.01

@@ -4,8 +4,6 @@ defaults:
   - deep_sigmoid
 
 name: remedies
-optimizer:
-  lr: 0.01
 variants:
   sigmoid: {}
   relu: {model: {activation: relu, init: kaiming}}

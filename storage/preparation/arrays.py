@@ -17,7 +17,7 @@ from handgrad.readers.files import Spelling
 from handgrad.storage.folders import cache_folder
 from handgrad.storage.parts import Dense, masked
 from handgrad.storage.preparation.base import Preparation
-from handgrad.storage.preparation.scaling import Scaler
+from handgrad.storage.preparation.scaling import FAR, Scaler
 from handgrad.storage.preparation.targets import Classes, Values
 
 
@@ -93,9 +93,22 @@ class ArrayPreparation(Preparation, kind="arrays"):
             found = arrays.read_arrays(path)
             suffix = "_test" if labelled and "x_test" in found else ""
             notes.extend(f"read x{suffix} of {path}" for _ in found.keys() & {"x_test"})
-            return self.part(arrays.checked(found, str(path), suffix), labelled)
-        named = source if isinstance(source, Mapping) else {"x": source}
-        return self.part(arrays.checked(named, "the input"), labelled)
+            given = arrays.checked(found, str(path), suffix)
+        else:
+            given = arrays.checked(
+                source if isinstance(source, Mapping) else {"x": source}, "the input"
+            )
+        part = self.part(given, labelled)
+        seen = Scaler.fit(part.x, part.rows[:1000], part.lengths)
+        shift = np.abs(np.subtract(seen.mean, self.scaler.mean)) / self.scaler.std
+        spread = np.median(np.divide(seen.std, self.scaler.std))
+        if np.median(shift) > FAR or (
+            part.x.numel() > 30 * len(seen.std) and not 1 / FAR < spread < FAR
+        ):
+            notes.append(
+                f"x in {given.source} is on another scale than in training: are the units the same?"
+            )
+        return part
 
     def part(self, given: arrays.Arrays, labelled: bool) -> Dense:
         x, lengths = given.x, given.lengths

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from handgrad.storage.preparation.base import Stored
 
+FAR = 20  # deviations: new inputs so far out, or so many times closer together, have other units
+
 
 @dataclass
 class Scaler(Stored, kind="scaler"):

@@ -16,7 +16,7 @@ from handgrad.readers.files import Spelling, read_text
 from handgrad.readers.table import Table, parse_table, read_table
 from handgrad.storage.parts import Records
 from handgrad.storage.preparation.base import Preparation
-from handgrad.storage.preparation.scaling import Scaler
+from handgrad.storage.preparation.scaling import FAR, Scaler
 from handgrad.storage.preparation.targets import Classes, Values
 from handgrad.storage.preparation.vocabulary import Tokenised, Vocabulary, tokenise_sentences
 
@@ -86,6 +86,13 @@ class TablePreparation(Preparation, kind="table"):
             else torch.zeros(len(table.lines))
         )
         part = self.part(table, y, notes)
+        if (far := (part.numbers.abs() > FAR).nonzero()).numel():
+            row, place = far[0].tolist()
+            notes.append(
+                f"{len(far):,} numbers lie over {FAR} deviations from their training "
+                "mean, the first in "
+                f"{self.numbers[place]!r} on line {table.lines[row]}: are the units the same?"
+            )
         return (
             part.only(self.labelled_rows(table.column(self.target), y, notes)) if labelled else part
         )

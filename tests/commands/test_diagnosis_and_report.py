@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from handgrad.training.tasks import Task
+from handgrad.training.task import Task
 
 
 def weights(folder):
@@ -39,6 +39,11 @@ def test_findings_are_printed_and_stored_and_their_remedy_works(handgrad):
     assert finding["evidence"] in " ".join(outcome.out.split())
     assert "no findings" in handgrad(*words, *finding["overrides"], "run_dir=well").out
     assert json.loads(Path("well/diagnosis.json").read_text()) == []
+    for seed in range(3):
+        assert not handgrad(
+            *words[:2], *finding["overrides"], f"seed={seed}", f"run_dir={seed}"
+        ).failed
+        assert json.loads(Path(f"{seed}/metrics.json").read_text())["val/acc"] > 0.9
 
 
 @pytest.mark.parametrize("gradients", ["default", "none"])

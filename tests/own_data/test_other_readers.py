@@ -68,10 +68,12 @@ X, Y = np.random.default_rng(0).normal(size=(40, 6)), np.arange(40) % 2
 
 
 def test_arrays_as_people_save_them():
-    clean = npz(x=X, y=Y).fingerprint
+    clean = npz(x=X, y=Y).parts["test"].tensors()
     for y in (Y[:, None], Y.astype(float), Y.astype(bool), np.eye(2)[Y], np.array(["a", "b"])[Y]):
-        assert npz(X_train=np.asfortranarray(X), y_train=y).fingerprint == clean
-    assert npz(x=X.astype(">f8"), y=Y).fingerprint == clean
+        torch.testing.assert_close(
+            npz(X_train=np.asfortranarray(X), y_train=y).parts["test"].tensors(), clean
+        )
+    assert npz(x=X.astype(">f8"), y=Y).fingerprint == npz(x=X, y=Y).fingerprint
     assert npz(x=X, y=X[:, :2]).form.output_size == 2
     assert npz(x=np.zeros((40, 9, 8, 3), np.uint8), y=Y).form.input_shape == (3, 9, 8)
     given = npz(x=X, y=Y, x_test=X[:7] + 100, y_test=Y[:7])

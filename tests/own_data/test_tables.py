@@ -55,6 +55,7 @@ SAME = {
     "label's case": with_cell("kind", "FERN."),
     "accent apart": TEXT.replace("É", "E\u0301", 3),
     "total": TEXT + "Total,1800,468000,,\n",
+    "bare sums": TEXT + f",{CLEAN['leaf length'].sum():.2f},{CLEAN['mass'].sum()},,\n",
     "remark": TEXT + "\nSource: the garden\n",
     "row numbers": CLEAN.to_csv(),
     "column order": CLEAN.iloc[:, ::-1].to_csv(index=False),
@@ -73,7 +74,7 @@ def test_the_features_are_what_pandas_and_the_training_rows_give():
     data = load(frame.to_csv(index=False, na_rep=" NA"), ignore=["sown", "leaf length"])
     train, val, test = (data.parts[name].rows.numpy() for name in ("train", "val", "test"))
     assert sorted([*train, *val, *test]) == list(range(120))
-    assert frame["kind"][test].value_counts().tolist() == [8, 8, 8]
+    assert CLEAN["kind"][load(TEXT).parts["test"].rows.numpy()].value_counts().tolist() == [8, 8, 8]
     mass = frame["mass"].fillna(frame["mass"][train].median())
     scaled = (mass - mass[train].mean()) / mass[train].std(ddof=0)
     wanted = np.c_[scaled, frame["mass"].isna(), pd.get_dummies(frame["soil"])].astype("f4")
@@ -139,7 +140,7 @@ def test_the_task_is_inferred_and_can_be_overridden():
 
 def test_too_many_categories_are_refused_before_they_are_encoded():
     frame = pd.DataFrame(
-        {"kind": ["a", "b"] * 24_000, "code": [f"c{n // 4}" for n in range(48_000)]}
+        {"kind": ["a", "b"] * 32_000, "code": [f"c{n // 4}" for n in range(64_000)]}
     )
     with pytest.raises(UserError, match=r"over the limit of 10,000; 'code'"):
         load(frame.to_csv(index=False))
@@ -188,3 +189,47 @@ def test_a_gap_in_a_series_is_filled_from_the_past_and_never_scored():
     x, y = part.take(torch.tensor([100, 101]))
     assert y.isnan().tolist() == [[True, False], [False, False]]
     assert x[1, -2:, 0].tolist() == [0, 0]
+
+
+MONTHLY = pd.DataFrame(
+    {"month": pd.date_range("2019-01", periods=60, freq="MS"), "level": np.arange(60) ** 1.5}
+)
+
+
+@pytest.mark.parametrize(
+    "form", ["%b-%y", "%B %Y", "%m/%Y", "%Y%m", "%Y%m%d", "%Y-%m", "%Y年%m月", None]
+)
+def test_months_newest_first(form):
+    months = MONTHLY["month"].dt
+    spelt = (
+        {"month": months.strftime(form)} if form else {"year": months.year, "month": months.month}
+    )
+    frame = pd.DataFrame(spelt | {"level": MONTHLY["level"]})[::-1]
+    data = series(frame, columns=["level"])
+    assert data.fingerprint == series(MONTHLY).fingerprint
+    assert data.parts["test"].keys == ["2024-01-01", "2024-02-01"]
+
+
+def test_a_time_column_that_cannot_be_read_is_not_guessed_at():
+    frame = MONTHLY.assign(month=[f"Dezember {n}x" for n in range(60)])
+    with pytest.raises(UserError, match=r"data\.time=none"):
+        series(frame)
+    assert series(frame, time="none").fingerprint == series(MONTHLY).fingerprint
+
+
+def test_copies_of_a_row_stay_in_one_part():
+    data = load(pd.concat([CLEAN] * 3, ignore_index=True).to_csv())
+    train, val, test = (set((part.rows % 120).tolist()) for part in data.parts.values())
+    assert (len(train | val | test), len(train) + len(val) + len(test)) == (120, 120)
+    assert sum(map(len, data.parts.values())) == 360
+
+
+def test_tickets_and_postcodes_are_not_quantities():
+    tickets = [f"PC {n}" if n % 3 else str(n) for n in range(3000, 3120)]
+    fitted = load(
+        CLEAN.assign(ticket=tickets, code=["01067", "80331"] * 60).to_csv(index=False)
+    ).preparation
+    assert (fitted.numbers, fitted.categories) == (
+        ["leaf length", "mass", "sown"],
+        ["code", "soil"],
+    )

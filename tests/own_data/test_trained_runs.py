@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
+from handgrad.models.recurrent import lstm
 from handgrad.storage.trained import load
 from samples import VERSE, pictures, plants, reviews, running_signs, tides
 
@@ -63,7 +65,11 @@ def test_a_table_of_classes(train, handgrad):
     assert answers["line"].tolist() == list(range(2, 122))
     assert (answers["prediction"] == frame["kind"].replace("=cmd()", "'=cmd()")).mean() > 0.95
     np.testing.assert_allclose(answers.filter(like="p(").sum(axis=1), 1, atol=1e-5)
-    np.testing.assert_allclose(load("run").predict(new)["p(Fern)"], answers["p(Fern)"], atol=1e-5)
+    with pytest.warns(UserWarning, match="not in training"):
+        backwards = load("run").predict(new[::-1])
+    assert (backwards["p(Fern)"] - answers["p(Fern)"]).abs().max() < 1e-5  # aligned by index
+    new.assign(mass=new["mass"] * 1000).to_csv("mg.csv", index=False)
+    assert "'mass' on line 2: are the units the same?" in predicted(handgrad, "mg.csv")[1]
 
     before = Path("new.csv").read_bytes()
     assert (
@@ -159,6 +165,8 @@ def test_an_image_folder(train, handgrad):
     assert predicted(handgrad, "q/亮/0.JPG")[0]["prediction"].tolist() == ["亮"]
     assert len(predicted(handgrad, "q")[0]) == 40
     assert evaluated(handgrad, "q")["test/acc"] == 1
+    np.save("unit.npy", np.random.default_rng(0).random((2, 3, 32, 32)))
+    assert "on another scale" in predicted(handgrad, "unit.npy")[1]
 
 
 @pytest.mark.parametrize(("model", "level"), [("lstm", "characters"), ("mlp", "words")])
@@ -227,6 +235,21 @@ def test_the_weights_load_into_plain_torch(train, handgrad):
     h, _ = plain["recurrent"]((images - scaler["mean"][0]) / scaler["std"][0])
     wanted = load("run").predict(images).filter(like="p(")
     np.testing.assert_allclose(plain["output"](h[:, -1]).softmax(1).detach(), wanted, atol=1e-5)
+
+
+def test_a_run_notices_an_edited_cell(train, handgrad, monkeypatch):
+    def step(a_i, a_f, a_g, a_o, c_prev):
+        *gates, c, _ = lstm.step(a_i, a_f, a_g, a_o, c_prev)
+        return *gates, c, gates[-1] * c
+
+    train(QUICK)
+    monkeypatch.setattr(
+        lstm.LSTM, "equations", replace(lstm.EQUATIONS, step=step, step_backward=None)
+    )
+    for command in ("evaluate", "resume"):
+        assert "LSTM's equations are not those" in handgrad(command, "run").err
+    train(QUICK, folder="edited")
+    assert "has no export" in handgrad("export", "edited", "--no-onnx").err
 
 
 NET = """

@@ -1,21 +1,19 @@
-"""One LightningModule for each kind of task. Each wraps any nn.Module."""
+"""What the LightningModules for all kinds of task share. Each wraps any nn.Module."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning import LightningModule
 from lightning.fabric.utilities.apply_func import move_data_to_device
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
-from torchmetrics.classification import MulticlassAccuracy
+from torchmetrics import Metric
 
 from handgrad.conf.schema import OptimizerConfig
 from handgrad.errors import choose
 from handgrad.gradients.clipping import clip_by_norm_
-from handgrad.models.layers import CrossEntropyLoss, MSELoss
 from handgrad.storage.parts import Batch
 from handgrad.training.metrics import MeanLoss
 from handgrad.training.optimizers import OPTIMIZERS, SCHEDULES, make_optimizer, make_schedule
@@ -23,17 +21,24 @@ from handgrad.training.optimizers import OPTIMIZERS, SCHEDULES, make_optimizer, 
 STAGES = ("train", "val", "test")
 
 
+class Score(NamedTuple):
+    loss: Tensor  # the mean over the targets that count
+    targets: int  # how many those are
+    answers: Tensor  # the metrics' two arguments
+    truths: Tensor
+
+
 class Task(LightningModule):
     """Logs `<stage>/loss` and each of its `metrics` for batches of (*inputs, y).
 
     With `masked`, training leaves out targets of −1 or NaN, as validation and the test always do.
-    With a `baseline`, the test also scores that constant answer.
+    With a `baseline`, the test also scores that constant output.
     """
 
     higher_is_better = False  # of the first metric
 
     def __init__(
-        self, model: nn.Module, loss: nn.Module, metrics: dict[str, Metric],
+        self, model: nn.Module, loss: nn.Module, metrics: Mapping[str, Metric],
         optimizer: OptimizerConfig | None, masked: bool, baseline: Tensor | None = None,
     ) -> None:  # fmt: skip
         super().__init__()
@@ -42,7 +47,7 @@ class Task(LightningModule):
         self.metrics: Any = nn.ModuleDict()
         for stage in STAGES:
             mean = {} if stage == "train" else {"loss": MeanLoss()}
-            for name, metric in (mean | metrics).items():
+            for name, metric in {**mean, **metrics}.items():
                 self.metrics[f"{stage}/{name}"] = metric.clone()
         for name, metric in metrics.items() if baseline is not None else ():
             self.metrics[f"test/baseline_{name}"] = metric.clone()
@@ -58,24 +63,19 @@ class Task(LightningModule):
         """`first` is true for the first batch of a pass."""
         return self.model(*inputs)
 
-    def scored(self, output: Tensor, y: Tensor, masked: bool) -> tuple[Tensor, Tensor]:
-        """The outputs and the targets that count, a row for each."""
+    def score(self, output: Tensor, y: Tensor, masked: bool) -> Score:
         raise NotImplementedError
 
-    def for_metrics(self, output: Tensor, y: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError
+    def mean_loss(self, output: Tensor, y: Tensor) -> Tensor:
+        """Under DDP a process may have no target that counts, and must still run backward."""
+        return self.loss(output, y) if len(y) else output.sum()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         *inputs, y = batch
         shared = self.trainer.world_size > 1
-        output, y = self.scored(
-            self.output("train", inputs, batch_idx == 0), y, self.masked or shared
-        )
-        loss = self.loss(output, y) if len(y) else output.sum()
-        for_metrics = self.for_metrics(output.detach(), y, loss.detach())
-        if shared:
-            loss = self._shared(loss, y.numel())
-        self._recent.append((loss.detach(), *for_metrics))
+        score = self.score(self.output("train", inputs, batch_idx == 0), y, self.masked or shared)
+        loss = self._shared(score.loss, score.targets) if shared else score.loss
+        self._recent.append((loss.detach(), score.answers, score.truths))
         return loss
 
     def _shared(self, loss: Tensor, count: int) -> Tensor:
@@ -134,21 +134,16 @@ class Task(LightningModule):
 
     def _evaluate(self, stage: str, batch: Batch, batch_idx: int) -> None:
         *inputs, y = batch
-        output, y = self.scored(self.output(stage, inputs, batch_idx == 0), y, masked=True)
-        if len(y):
-            loss = self.loss(output, y)
-            self.metrics[f"{stage}/loss"].update(loss, torch.tensor(y.numel()))
-            predictions, targets = self.for_metrics(output, y, loss)
-            self._measure(f"{stage}/", predictions, targets)
-            if stage == "test" and self.baseline is not None:
-                self._measure("test/baseline_", self.constant(batch[-1]), targets)
+        output = self.output(stage, inputs, batch_idx == 0)
+        score = self.score(output, y, masked=True)
+        self.metrics[f"{stage}/loss"].update(score.loss, torch.tensor(score.targets))
+        self._measure(f"{stage}/", score.answers, score.truths)
+        if stage == "test" and self.baseline is not None:
+            guess = self.score(self.baseline.to(y.device).expand_as(output), y, masked=True)
+            self._measure("test/baseline_", guess.answers, guess.truths)
         for name, metric in self.metrics.items() if batch_idx == 0 else ():
             if name.startswith(stage):
                 self.log(name, metric, prog_bar=name in ("val/loss", f"val/{self.metric_names[0]}"))
-
-    def constant(self, y: Tensor) -> Tensor:
-        """The baseline's answers to a batch's targets, as the metrics take them."""
-        raise NotImplementedError
 
     def _measure(self, prefix: str, predictions: Tensor, y: Tensor) -> None:
         for name in self.metric_names if len(y) else ():
@@ -176,76 +171,3 @@ class Task(LightningModule):
             nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
         elif gradient_clip_val:
             clip_by_norm_(self.parameters(), gradient_clip_val)
-
-
-class Classification(Task):
-    """For a model that scores each of `output_size` classes, once or at every step.
-
-    `engine` is the loss's. `baseline` is a class to guess every time.
-    """
-
-    higher_is_better = True
-
-    def __init__(
-        self, model: nn.Module, output_size: int, optimizer: OptimizerConfig | None = None,
-        engine: str = "auto", masked: bool = False, baseline: int | None = None,
-    ) -> None:  # fmt: skip
-        accuracy = MulticlassAccuracy(output_size, average="micro", validate_args=False)
-        guess = None if baseline is None else torch.tensor(baseline)
-        super().__init__(
-            model, CrossEntropyLoss(engine=engine), {"acc": accuracy}, optimizer, masked, guess
-        )
-
-    def scored(self, output: Tensor, y: Tensor, masked: bool) -> tuple[Tensor, Tensor]:
-        return labelled_rows(output, y, masked)
-
-    def for_metrics(self, output: Tensor, y: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
-        return output.argmax(dim=1), y
-
-    def constant(self, y: Tensor) -> Tensor:
-        return torch.full_like(y[y >= 0], int(self.baseline))  # type: ignore[arg-type]
-
-
-def labelled_rows(scores: Tensor, y: Tensor, masked: bool) -> tuple[Tensor, Tensor]:
-    if y.dim() > 1:
-        scores, y = scores.flatten(0, -2), y.flatten()
-    if masked and not (known := y >= 0).all():
-        scores, y = scores[known], y[known]
-    return scores, y
-
-
-class Regression(Task):
-    """For a model whose output has the targets' shape. The loss is the mean squared error.
-
-    Errors are reported times `units`, one for each value. `baseline` is a constant answer.
-    """
-
-    def __init__(
-        self, model: nn.Module, optimizer: OptimizerConfig | None = None, engine: str = "auto",
-        masked: bool = False, baseline: Sequence[float] | None = None,
-        units: Sequence[float] = (1,),
-    ) -> None:  # fmt: skip
-        metrics = {"mae": MeanAbsoluteError(), "rmse": MeanSquaredError(squared=False)}
-        guess = None if baseline is None else torch.tensor(baseline)
-        super().__init__(model, MSELoss(engine=engine), metrics, optimizer, masked, guess)
-        self.units = torch.tensor(units, dtype=torch.float64)
-        for metric in self.metrics.values():
-            metric.set_dtype(torch.float64)  # squares in the user's units can pass float32's range
-
-    def scored(self, output: Tensor, y: Tensor, masked: bool) -> tuple[Tensor, Tensor]:
-        if output.shape != y.shape:
-            raise ValueError(
-                f"expected targets of shape {tuple(output.shape)}, got {tuple(y.shape)}"
-            )
-        self.units = self.units.to(y.device)
-        self._units = self.units.expand_as(y).flatten()
-        output, y = output.flatten(), y.flatten()
-        if masked and not (known := ~y.isnan()).all():
-            output, y, self._units = output[known], y[known], self._units[known]
-        return output, y
-
-    def for_metrics(self, output: Tensor, y: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
-        return output * self._units, y * self._units
-
-    def constant(self, y: Tensor) -> Tensor:
-        return (self.baseline.to(y.device) * self.units).expand_as(y)[~y.isnan()]  # type: ignore[union-attr]

@@ -1,0 +1,62 @@
+name: gru_table
+run_dir: sentences
+seed: 0
+variant: null
+variants: {}
+show: []
+model:
+  name: gru
+  engine: auto
+  dropout: 0.0
+  hidden_size: 3
+  num_layers: 1
+  bidirectional: false
+  read: rows
+  embedding_size: 3
+  initial_state: zero
+  orthogonal: null
+  forget_bias: null
+  chrono: false
+data:
+  name: table
+  batch_size: 32
+  num_workers: 0
+  val_fraction: 0.1
+  split_seed: 0
+  path: reviews.csv
+  test_fraction: 0.2
+  target: verdict
+  ignore: []
+  encoding: utf-8
+  decimal: null
+  date_order: null
+  task: auto
+  categories: []
+  text: null
+  level: words
+  vocabulary: 10000
+  max_length: 512
+optimizer:
+  name: adamw
+  lr: 0.004
+  momentum: 0.9
+  weight_decay: 0.1
+  schedule: cosine
+  warmup: 0.0
+trainer:
+  accelerator: cpu
+  devices: 1
+  num_nodes: 1
+  precision: 32-true
+  max_epochs: 1
+  gradient_clip_val: 1.0
+  gradient_clip_algorithm: norm
+  accumulate_grad_batches: 1
+  monitor: val/loss
+  patience: 10
+  checkpoint_minutes: 2.0
+gradients:
+  enabled: true
+  points: 250
+  probes: 20
+  include: null

@@ -1,0 +1,41 @@
+"""Regression and forecasting: values for each example, or for each of its steps."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import MeanAbsoluteError, MeanSquaredError
+
+from handgrad.conf.schema import OptimizerConfig
+from handgrad.models.layers import MSELoss
+from handgrad.training.task import Score, Task
+
+
+class Regression(Task):
+    """For a model whose output has the targets' shape. The loss is the mean squared error.
+
+    Errors are reported times `units`, one for each value. `baseline` is a constant answer.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: OptimizerConfig | None = None,
+        engine: str = "auto",
+        masked: bool = False,
+        baseline: Sequence[float] | None = None,
+        units: Sequence[float] = (1,),
+    ) -> None:
+        metrics = {"mae": MeanAbsoluteError(), "rmse": MeanSquaredError(squared=False)}
+        guess = None if baseline is None else torch.tensor(baseline)
+        super().__init__(model, MSELoss(engine=engine), metrics, optimizer, masked, guess)
+        self.units = torch.tensor(units, dtype=torch.float64)
+        for metric in self.metrics.values():
+            metric.set_dtype(torch.float64)  # squares in the user's units can pass float32's range
+
+    def score(self, output: Tensor, y: Tensor, masked: bool) -> Score:
+        units = self.units = self.units.to(y.device)
+        if masked and output.shape == y.shape and not (known := ~y.isnan()).all():
+            output, y, units = output[known], y[known], units.expand_as(y)[known]
+        in_units = ((values.detach() * units).flatten() for values in (output, y))
+        return Score(self.mean_loss(output, y), y.numel(), *in_units)
