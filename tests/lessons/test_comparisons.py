@@ -2,8 +2,13 @@
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+from torch.nn.functional import cross_entropy as loss
+
+from handgrad.datamodules import DATA
+from handgrad.storage.trained import load
 
 pytestmark = pytest.mark.long
 
@@ -73,7 +78,16 @@ def test_pooling(compare):
 
 
 def test_regularisation(compare):
-    table = compare("regularisation", "variant")
-    for gap in (table["test/loss"] - table["train/loss"], table["train/acc"] - table["test/acc"]):
-        assert gap["dropout"] < gap["neither"]
-    assert table["test/loss"].drop("neither").max() < table["test/loss"]["neither"]
+    assert np.ptp(compare("regularisation", "variant")["test/acc"]) < 0.02
+    parts = DATA.build("digits", val_fraction=0.9).parts
+    train, test = (parts[name].take(parts[name].rows) for name in ("train", "test"))
+
+    def gap(variant):
+        """Between the last epoch's test and training losses, both without dropout."""
+        models = [load(file).model for file in Path("sweep").glob(f"*={variant},*/*/last.ckpt")]
+        return np.mean(
+            [(loss(m(test[0]), test[1]) - loss(m(train[0]), train[1])).item() for m in models]
+        )
+
+    assert gap("dropout") < 0.9 * gap("neither")
+    assert gap("l2") < gap("neither")

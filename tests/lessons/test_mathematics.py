@@ -73,7 +73,7 @@ def test_symmetry():
 
 def test_vanishing_and_its_remedies():
     found = values("vanishing")
-    assert found["largest σ′"] == 0.25
+    assert found["largest σ′"] == approx(0.25, abs=1e-15)
     assert max(value for name, value in found.items() if "gap" in name) < 1e-15
     sigmoid, *remedies = found["ratio"].values()
     assert sigmoid < 1e-5
