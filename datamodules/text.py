@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from handgrad.datamodules.base import DATA, Data
 from handgrad.datamodules.splits import in_time
 from handgrad.errors import UserError
@@ -27,7 +29,10 @@ def load(
         raise UserError(
             f"{path} has {count} {level}: training needs {FEWEST_TOKENS}, and 2 in each part"
         )
-    known = Vocabulary.fit(level, text.names, text.counts(text.codes[:val]), vocabulary)
+    # Validation comes from the middle, so that training reaches right up to the test.
+    held = slice(val // 2, val // 2 + test - val)
+    counts = text.counts(text.codes[: held.start]) + text.counts(text.codes[held.stop : test])
+    known = Vocabulary.fit(level, text.names, counts, vocabulary)
     if len(known.tokens) < 2:
         raise UserError(f"{path} has fewer than two different {level} to learn from")
     notes = [f"{count:,} {level}, with a vocabulary of {len(known.tokens):,}"]
@@ -35,8 +40,8 @@ def load(
     opening = known.tokens.index("\n") + 1 if "\n" in known.tokens else 1
     preparation = TextPreparation(known, steps, opening)
     parts: dict[str, Part] = {
-        "train": preparation.stream(tokens[:val], circular=True),
-        "val": preparation.stream(tokens[val - 1 : test]),  # a first token is read, not predicted
+        "train": preparation.stream(np.delete(tokens[:test], held), circular=True),
+        "val": preparation.stream(tokens[held.start - 1 : held.stop]),  # a first token is only read
         "test": preparation.stream(tokens[test - 1 :]),
     }
     return Data(parts, preparation, notes, **options)

@@ -56,7 +56,7 @@ class Sweep:
         """Returns the score for a sweeper that searches. A job that fails leaves the others be."""
         hydra, swept = HydraConfig.get(), swept_values(self.words)
         sweep, entry = Path(hydra.sweep.dir), sweeps.Entry(self.token, int(hydra.job.num), swept)
-        print(f"\nJob {entry.number}: {entry.label}", flush=True)
+        _first(lambda: print(f"\nJob {entry.number}: {entry.label}", flush=True))
         try:
             config = checked(settings)
             entry.key = sweeps.key_of(asdict(config))

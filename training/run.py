@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from handgrad.conf.schema import Config
 from handgrad.errors import UserError, choose
@@ -174,7 +173,7 @@ class Run:
             log_every_n_steps=min(ceil(batches / config.accumulate_grad_batches), 25),
             logger=logger,
             callbacks=callbacks,
-            plugins=[LightningEnvironment(), AlreadyRead(start or {})],
+            plugins=[team.Environment(), AlreadyRead(start or {})],
             use_distributed_sampler=False,
             enable_model_summary=False,
             num_sanity_val_steps=0,

@@ -1,5 +1,6 @@
 """Ctrl-C and SIGTERM wait for the end of a step, so that the run can be saved where it stands."""
 
+import os
 import signal
 import sys
 import threading
@@ -7,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+from handgrad.training import team
 
 
 @dataclass
@@ -16,10 +19,13 @@ class Signals:
     @contextmanager
     def deferred(self) -> Iterator[None]:
         """Exits with 128 plus the signal's number when the block ends. A second Ctrl-C ends it."""
+        process = os.getpid()  # a loader's workers inherit the handler
 
         def note(number: int, frame: Any) -> None:
             if number == self.received == signal.SIGINT:
                 raise KeyboardInterrupt
+            if not self.received and team.rank() == 0 and os.getpid() == process:
+                os.write(2, b"\nSaving after this step. Ctrl-C again stops at once.\n")
             self.received = self.received or number
 
         stopping = (

@@ -8,11 +8,19 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import distributed
 
 from handgrad.errors import UserError
 
 T = TypeVar("T")
+
+
+class Environment(LightningEnvironment):
+    """Reads torchrun's variables, whatever started the processes."""
+
+    def teardown(self) -> None:
+        """Lightning's own deletes WORLD_SIZE, which a sweep's next job needs."""
 
 
 def join() -> None:
