@@ -17,4 +17,4 @@ optimizer:
   schedule: linear
   warmup: 0.02
 trainer:
-  max_epochs: 12
+  max_epochs: 11
