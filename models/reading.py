@@ -9,7 +9,7 @@ from handgrad.models.layers import Embedding
 
 
 class AsSequence(nn.Module):
-    """Reads an image by rows or by pixels, and a vector one number at a time."""
+    """Reads an image by rows or by pixels. A vector is one row, and its numbers are its pixels."""
 
     def __init__(self, read: str = "rows") -> None:
         super().__init__()
@@ -21,7 +21,9 @@ class AsSequence(nn.Module):
         if x.dim() == 4:
             x = x.permute(0, 2, 3, 1)  # (batch, height, width, channels)
             return x.flatten(2) if self.read == "rows" else x.flatten(1, 2)
-        return x if x.dim() == 3 else x[:, :, None]
+        if x.dim() == 2:
+            return x[:, None] if self.read == "rows" else x[:, :, None]
+        return x
 
 
 class Tokens(nn.Module):

@@ -55,7 +55,8 @@ def build(
 ) -> nn.Module:
     if window is None and not (form.vocabulary or form.padded or form.every_step):
         return MLP(form.input_size, output_size=form.output_size, engine=engine, **options)
-    reader, time, features = reader_for(form, "rows", embedding_size, engine)
+    read = "pixels" if len(form.input_shape) == 1 else "rows"
+    reader, time, features = reader_for(form, read, embedding_size, engine)
     if window is None:
         window = min(time, USUAL_WINDOW) if form.every_step else time
     require_positive(window=window)

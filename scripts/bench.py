@@ -4,6 +4,7 @@ import json
 import sys
 import warnings
 from argparse import Namespace
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -16,7 +17,7 @@ from handgrad.scripts.process import prepare_for_training, reuse_memory
 def parser() -> Parser:
     parser = Parser("handgrad bench", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help="cells (the default), training, commands")
+    add("suites", nargs="*", metavar="SUITE", help="cells (the default), training, commands, calls")
     add("--cell", action="append", help="lstm, gru, rnn (default: these), or MODULE:CLASS")
     add("--shape", action="append", metavar="STEPS,BATCH,INPUTS,HIDDEN", help="default: 24 shapes")
     add("--engine", default="auto", help="default: auto")
@@ -112,20 +113,31 @@ def training(options: Namespace, device: Any) -> list[dict[str, Any]]:
 def commands(options: Namespace, device: Any) -> list[dict[str, Any]]:
     from handgrad.benchmarks.commands import time_commands
 
-    timings = []
-    for timing in time_commands(options.rounds, options.scale):
-        print(f"{timing.what}: {timing.seconds:.2f} s", file=sys.stderr, flush=True)
-        timings.append(timing)
-    if not options.json:
-        rows = [
-            [t.what, f"{t.seconds:.2f}", f"{t.plain_seconds:.2f}" if t.plain_seconds else ""]
-            for t in timings
+    return _listed(time_commands(options.rounds, options.scale), options, "seconds", 1)
+
+
+def calls(options: Namespace, device: Any) -> list[dict[str, Any]]:
+    from handgrad.benchmarks.calls import time_calls
+
+    prepare_for_training()
+    return _listed(time_calls(options.rounds), options, "ms", 1000)
+
+
+def _listed(timings: Iterable[Any], options: Namespace, unit: str, per_second: int) -> list[Any]:
+    results, rows = [], []
+    for timing in timings:
+        times = [
+            f"{per_second * s:.2f}" if s else "" for s in (timing.seconds, timing.plain_seconds)
         ]
-        print_table(["command", "seconds", "a plain script's"], rows)
-    return list(map(asdict, timings))
+        print(f"{timing.what}: {times[0]} {unit}", file=sys.stderr, flush=True)
+        results.append(asdict(timing))
+        rows.append([timing.what, *times])
+    if not options.json:
+        print_table(["", unit, "the plain way's"], rows)
+    return results
 
 
-SUITES = {"cells": cells, "training": training, "commands": commands}
+SUITES = {"cells": cells, "training": training, "commands": commands, "calls": calls}
 
 
 def run(words: list[str]) -> None:

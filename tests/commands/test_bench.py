@@ -45,3 +45,9 @@ def test_commands(handgrad):
     timings = {timing["what"]: timing for timing in json.loads(outcome.out)["commands"]}
     assert timings["predict, 1,500 rows"]["plain_seconds"] > 0
     assert "report, 500 steps" in timings
+
+
+@pytest.mark.long
+def test_calls(handgrad):
+    timings = json.loads(handgrad("bench", "calls", "--rounds", 1, "--json").out)["calls"]
+    assert sum(timing["plain_seconds"] is not None for timing in timings) == 10
