@@ -11,7 +11,7 @@ test: lint
 	$(BIN)/pytest -n 2 -m "not long"
 
 test-all: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 # Every check and timing that needs a GPU.
 test-gpu: install

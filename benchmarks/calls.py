@@ -1,13 +1,11 @@
 """The public Python calls, on small and large inputs, beside any plain PyTorch way."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
-from timeit import timeit
 from typing import Any
 
 import numpy as np
@@ -15,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from handgrad.benchmarks.commands import Timing
+from handgrad.benchmarks.measure import Work, interleaved
 from handgrad.conf.schema import Config, TrainerConfig
 from handgrad.gradients import clip_by_norm_
 from handgrad.models import LSTM, MLP, LeNet, convert, receptive_field, revert, trace
@@ -23,13 +22,15 @@ from handgrad.models.twins import torch_twin
 from handgrad.storage.trained import load
 from handgrad.training.run import Run
 
-Call = Callable[[], Any]
+
+def _timed(what: str, *calls: Work) -> Timing:
+    """handgrad's call, and any plain one."""
+    works = dict(zip(("ours", "plain"), calls, strict=False))
+    return Timing(what, *interleaved(works, torch.device("cpu"), seconds=0.4).values())
 
 
-def _timed(what: str, rounds: int, *calls: Call) -> Timing:
-    """handgrad's call, and any plain one, in turns after a first untimed round."""
-    turns = [[timeit(call, number=1) for call in calls] for _ in range(1 + 3 * rounds)][1:]
-    return Timing(what, *map(median, zip(*turns, strict=True)))
+def _there_and_back(model: nn.Module) -> None:
+    revert(convert(model))
 
 
 def _step(model: nn.Module, x: Tensor) -> None:
@@ -50,32 +51,28 @@ def _retained(cell: nn.LSTMCell, x: Tensor) -> Any:
     return torch.autograd.grad(states[-1][0].sum(), [s for state in states[1:] for s in state])
 
 
-def time_calls(rounds: int) -> Iterator[Timing]:
+def time_calls() -> Iterator[Timing]:
     for steps, batch, hidden in ((20, 4, 16), (300, 32, 200)):
         x, lstm, cell = torch.randn(steps, batch, 10), LSTM(10, hidden), nn.LSTMCell(10, hidden)
         size = f"{steps} steps of {hidden} units"
-        yield _timed(
-            f"trace, {size}", rounds, partial(_traced, lstm, x), partial(_retained, cell, x)
-        )
+        yield _timed(f"trace, {size}", partial(_traced, lstm, x), partial(_retained, cell, x))
     for count in (1, 200):
         layers = nn.ModuleList(nn.LSTM(64, 64) for _ in range(count))
-        yield _timed(
-            f"convert and revert, {count} layers", rounds, lambda m=layers: revert(convert(m))
-        )  # type: ignore[misc]
+        yield _timed(f"convert and revert, {count} layers", partial(_there_and_back, layers))
     for batch in (8, 512):
         x = torch.randn(batch, 1, 28, 28)
         for model in (MLP(784, [300, 100], 10), LeNet()):
             twin = torch_twin(model, Form((1, 28, 28), 10)).train()
             what = f"{type(model).__name__}, forward and backward at batch {batch}"
-            yield _timed(what, rounds, partial(_step, model, x), partial(_step, twin, x))
-    yield _timed("receptive_field", rounds, partial(receptive_field, LeNet()))
+            yield _timed(what, partial(_step, model, x), partial(_step, twin, x))
+    yield _timed("receptive_field", partial(receptive_field, LeNet()))
     for width in (32, 2000):
         _step(model := MLP(width, [width] * 4, 1), torch.randn(2, width))
         clips = (
             partial(clip, list(model.parameters()), 1)
             for clip in (clip_by_norm_, nn.utils.clip_grad_norm_)
         )
-        yield _timed(f"clip_by_norm_, 4 layers of {width}", rounds, *clips)  # type: ignore[arg-type]
+        yield _timed(f"clip_by_norm_, 4 layers of {width}", *clips)
     with TemporaryDirectory() as folder:
         model_settings = {"name": "lstm", "hidden_size": 64}
         config = Config(
@@ -86,10 +83,10 @@ def time_calls(rounds: int) -> Iterator[Timing]:
         )
         with redirect_stdout(io.StringIO()):
             Run(config).fit(Path(folder))
-        yield _timed("load", rounds, partial(load, folder))
+        yield _timed("load", partial(load, folder))
         trained = load(folder)
     plain = torch_twin(trained.model, trained.preparation.form).requires_grad_(False)
     for count in (10, 50_000):
         images = np.random.default_rng(0).integers(17, size=(count, 1, 8, 8), dtype=np.uint8)
         bare = partial(lambda x: plain(torch.from_numpy(x).float()).softmax(1), images)
-        yield _timed(f"predict, {count:,} images", rounds, partial(trained.predict, images), bare)
+        yield _timed(f"predict, {count:,} images", partial(trained.predict, images), bare)

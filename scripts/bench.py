@@ -120,7 +120,7 @@ def calls(options: Namespace, device: Any) -> list[dict[str, Any]]:
     from handgrad.benchmarks.calls import time_calls
 
     prepare_for_training()
-    return _listed(time_calls(options.rounds), options, "ms", 1000)
+    return _listed(time_calls(), options, "ms", 1000)
 
 
 def _listed(timings: Iterable[Any], options: Namespace, unit: str, per_second: int) -> list[Any]:

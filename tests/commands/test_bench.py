@@ -49,5 +49,5 @@ def test_commands(handgrad):
 
 @pytest.mark.long
 def test_calls(handgrad):
-    timings = json.loads(handgrad("bench", "calls", "--rounds", 1, "--json").out)["calls"]
+    timings = json.loads(handgrad("bench", "calls", "--json").out)["calls"]
     assert sum(timing["plain_seconds"] is not None for timing in timings) == 10

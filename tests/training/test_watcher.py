@@ -186,7 +186,7 @@ def test_a_watched_model_can_be_copied_and_pickled():
     watcher = GradientWatcher(model, torch.optim.SGD(model.parameters(), 0.1))
     for copy in (deepcopy(model), pickle.loads(pickle.dumps(model))):
         copy(torch.ones(2))
-    assert watcher._capture.layers == []
+    assert watcher._capture.views == []
 
 
 def test_spectral_norm_is_not_advanced():
