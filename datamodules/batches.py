@@ -1,5 +1,6 @@
 """Batches cut from whole tensors, which is many times faster than fetching example by example."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -53,7 +54,14 @@ class Batches:
             return
         own = torch.Generator()  # a DataLoader would draw from the generator that dropout uses
         plain = ((rows.numpy(), key) for rows, key in jobs)
-        yield from DataLoader(maker, None, sampler=plain, num_workers=self.workers, generator=own)
+        yield from DataLoader(
+            maker,
+            None,
+            sampler=plain,
+            num_workers=self.workers,
+            generator=own,
+            worker_init_fn=_leave_the_group,
+        )
 
 
 @dataclass
@@ -79,3 +87,9 @@ class _Maker:
             matrices = self.distortion.draw(len(rows), x, np.random.default_rng(seed))
             x = self.distortion.apply(x, matrices[mine])
         return x, *others, y
+
+
+def _leave_the_group(worker: int) -> None:
+    """A signal to the whole process group must not end a worker before the run has saved."""
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
