@@ -23,7 +23,7 @@ class Roles:
 
     def raw_inputs(self) -> np.ndarray:
         """(rows, columns). Two rows are equal here if a model could not tell them apart."""
-        numbers = [c.seconds if c.kind == "date" else c.numbers for c in self.numbers]
+        numbers = [c.quantities for c in self.numbers]
         labels = [c.labels.codes for c in (*self.categories, self.text) if c]
         return np.stack([*numbers, *labels], axis=1)
 
@@ -68,8 +68,7 @@ def assign_roles(
         if column in forced:
             roles.categories.append(column)
         elif column.kind in ("number", "date"):
-            values = column.seconds if column.kind == "date" else column.numbers
-            if np.isnan(values[train]).all():
+            if np.isnan(column.quantities[train]).all():
                 roles.unused[column.name] = "empty in training"
             elif column.kind == "number" and _identifies(column):
                 roles.unused[column.name] = "it numbers the rows"

@@ -83,7 +83,7 @@ def _fit(
 ) -> TablePreparation:
     fills, flagged, scaler = [], [], Scaler([], [])
     for column in roles.numbers:
-        values = (column.seconds if column.kind == "date" else column.numbers)[train]
+        values = column.quantities[train]
         fills.append(float(np.nanmedian(values)))
         flagged += [column.name] if np.isnan(values).any() else []
         values = np.nan_to_num(values, nan=fills[-1])

@@ -80,11 +80,10 @@ class History:
     def resumed(path: Path, step: int) -> "History":
         """What the file has from before `step`. Whatever came later is being done again."""
         old = History.read(path) if step and path.exists() else History()
-        records: list[Point | Probe] = [*old.points, *old.probes]
-        write_text(path, "".join(_line(record) for record in records if record.step < step))
-        history = History.read(path)
-        history.path = path
-        return history
+        points = [point for point in old.points if point.step < step]
+        probes = [probe for probe in old.probes if probe.step < step]
+        write_text(path, "".join([*map(_line, points), *map(_line, probes)]))
+        return History(points, probes, path)
 
     @staticmethod
     def read(path: Path) -> "History":

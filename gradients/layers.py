@@ -64,8 +64,8 @@ def _merged(views: list[View], loss_scale: float) -> Layer:
     if layer.saturated is not None:
         layer.saturated = sum(share * (part.saturated or 0) for share, part in shares)
     peaks = [view.peaks for view in views if view.peaks is not None]
-    if peaks and values >= LEAST_EXAMPLES * len(peaks[0]):
-        layer.dead = (torch.stack(peaks).amax(0) == 0).float().mean().item()
+    if peaks:
+        layer.dead = _never_on(torch.stack(peaks).amax(0), values)
     return layer
 
 
@@ -81,11 +81,7 @@ def describe(name: str, module: nn.Module, output: Tensor, after_convolution: bo
             layer.gain, layer.identical = norms([W]).item() / sqrt(len(W)), identical_share(W)
     elif isinstance(module, RELUS) and output.dim() > 1:
         channels_first = output.dim() > 3 or after_convolution
-        peaks = (
-            (output.movedim(1, -1) if channels_first else output)
-            .amax(tuple(range(output.dim() - 1)))
-            .cpu()
-        )
+        peaks = _peaks(output.movedim(1, -1) if channels_first else output).cpu()
     elif isinstance(module, SIGMOIDS + TANHS):
         layer.saturated = saturated_share(output, is_sigmoid=isinstance(module, SIGMOIDS))
     return View(layer, output.numel(), peaks)
@@ -98,9 +94,16 @@ def saturated_share(a: Tensor, is_sigmoid: bool) -> float:
 
 def dead_share(a: Tensor) -> float | None:
     """`a` has its units last."""
-    if a.numel() < LEAST_EXAMPLES * a.shape[-1]:
-        return None
-    return (a.amax(tuple(range(a.dim() - 1))) == 0).float().mean().item()
+    return _never_on(_peaks(a), a.numel())
+
+
+def _peaks(a: Tensor) -> Tensor:
+    return a.amax(tuple(range(a.dim() - 1)))
+
+
+def _never_on(peaks: Tensor, values: int) -> float | None:
+    """The share of units whose peak, over so many values of them all, is zero."""
+    return None if values < LEAST_EXAMPLES * len(peaks) else (peaks == 0).float().mean().item()
 
 
 def identical_share(W: Tensor) -> float | None:

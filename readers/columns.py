@@ -131,6 +131,11 @@ class Column:
                 self._refuse(codes == code, "is not a date like the others: correct it")
         return values[codes]
 
+    @property
+    def quantities(self) -> np.ndarray:
+        """Its numbers or, for a column of dates, its seconds."""
+        return self.seconds if self.kind == "date" else self.numbers
+
     def time_of_day(self) -> np.ndarray:
         """Seconds since midnight."""
         names, codes = self._distinct()

@@ -50,14 +50,14 @@ class Checkpoint:
         return model.eval()
 
 
-def read_checkpoint(run: str | Path, name: str = "best") -> Checkpoint:
-    """`run` is a run folder or one of its checkpoints."""
+def read_checkpoint(run: str | Path) -> Checkpoint:
+    """`run` is a checkpoint, or a run folder, which stands for its best one."""
     path = Path(run).expanduser()
     if path.is_dir():
-        path = path / CHECKPOINTS / f"{name}.ckpt"
+        path = path / CHECKPOINTS / "best.ckpt"
         if not path.exists():
             raise UserError(
-                f"{run} has no {CHECKPOINTS}/{name}.ckpt: give the folder of one run that "
+                f"{run} has no {CHECKPOINTS}/best.ckpt: give the folder of one run that "
                 "has saved it"
             )
     try:
