@@ -40,6 +40,7 @@ def explain(
     page.say("Pooling keeps each 2×2 block's largest value, or its mean. It has no weights.")
     largest, mean = (kind(2, engine="manual")(z[None])[0] for kind in (MaxPool2d, AvgPool2d))
     pooled_row = min(row // 2, largest.shape[1] - 1)
+    page.show("the two rows pooled together", z[0, 2 * pooled_row : 2 * pooled_row + 2])
     page.show("that row, max pooled", largest[0, pooled_row])
     page.show("that row, average pooled", mean[0, pooled_row])
 

@@ -40,8 +40,8 @@ def explain(
     page.table(["engine", "output error", "input gradient error", "weight gradient error"], rows, 2)
 
     page.say(
-        "torch.nn shows only the gradient of its output, which is zero at every step but the last. "
-        "`trace` gives the total dL/dh, through every later step."
+        "torch.nn shows only the gradient of its output. This loss reads the last step alone, so "
+        "that is zero at every other. `trace` gives the total dL/dh, through every later step."
     )
     page.show("output's gradient at the first step", d_output[0].norm(), 3)
     for state, gradient in traced["l0"].grads.items():

@@ -26,7 +26,7 @@ def explain(
     page.say("n linear layers each multiply by w. The target is 0, so L = ½ ŷ².")
     y_hat, *separate = gradients([layer() for _ in range(n)], w, x)
     page.show("ŷ = wⁿ x", y_hat)
-    page.say("With a weight of its own, each layer gets ŷ times the product of all the others:")
+    page.say("With a weight of its own, each layer gets ŷ x times the product of the others:")
     page.show("∂L/∂wₖ", torch.stack(separate))
     page.say("A shared weight, like an RNN's, gets the sum of those:")
     page.show("∂L/∂w", gradients([layer()] * n, w, x)[1])

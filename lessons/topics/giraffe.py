@@ -26,8 +26,8 @@ def explain(
     y = torch.tensor([0, 1])
     page.say(
         f"Two sentences differ in their first word and in their last. A model that sees only "
-        f"“{words[x[0, -1]]}” can do no better than to give each ending one half. An RNN keeps the "
-        "animal in its state, hₜ = tanh(W_H hₜ₋₁ + W_I xₜ + b). `gap` adds words to "
+        f"“{words[x[0, -1]]}” can do no better than to give each ending one half. An RNN can keep "
+        "the animal in its state, hₜ = tanh(W_H hₜ₋₁ + W_I xₜ + b). `gap` adds words to "
         "remember it across."
     )
 
@@ -41,3 +41,10 @@ def explain(
     sentences = [" ".join(words[token] for token in row[:6]) + " ..." * (gap > 4) for row in x]
     header = ["so far", f"p({words[4]}), one word", f"p({words[4]}), RNN"]
     page.table(header, zip(sentences, one_word, recurrent, strict=True), digits=3)
+    if recurrent[0] > 0.9 and recurrent[1] < 0.1:
+        page.say("This RNN learned to keep the animal.")
+    else:
+        page.say(
+            "This RNN did not learn to keep the animal. The gradient has to cross the whole gap "
+            "to teach it that: see the lesson `jacobians`, or try another seed."
+        )

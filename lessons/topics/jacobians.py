@@ -23,7 +23,9 @@ def explain(
         "k from t down to 1. W_H is an orthogonal matrix times ρ, its spectral radius. "
         "Without g, the "
         "gradient goes as ρᵗ. tanh has g′ ≤ 1, so ρ < 1 forces it to vanish, while ρ > 1 need not "
-        "make it explode. ∂L/∂W_H sums δₜ hₜ₋₁ᵀ over all steps. The errors are against autograd."
+        "make it explode. How large a ρ it takes depends on the inputs, since large ones make g′ "
+        "small. Here every unit's input is standard normal. ∂L/∂W_H sums δₜ hₜ₋₁ᵀ over all steps. "
+        "The errors are against autograd."
     )
     (axes,) = page.panels(1, size=(6.4, 3.8))
     x = torch.randn(steps, 1, hidden, dtype=torch.float64)

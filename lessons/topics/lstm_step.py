@@ -40,7 +40,10 @@ def explain(
         page.show(f"W_{gate}", cell.gate_matrix(gate), 4)
         page.show(f"b_{gate}", cell.gate_bias(gate), 4)
         page.show(f"{gate} = {squash}(W_{gate} u + b_{gate})", values[gate], 4)
-    page.say("No matrix multiplies c, so going back its gradient is only scaled by f.")
+    page.say(
+        "No matrix stands between the old c and the new, so a gradient that goes back along this "
+        "path is only scaled by f. The paths through h still pass through the matrices."
+    )
     kept = page.show("kept = f ⊙ c", values["f"] * c_prev, 4)
     written = page.show("written = i ⊙ g", values["i"] * values["g"], 4)
     page.show("new c = kept + written", c_t, 4)

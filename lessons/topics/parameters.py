@@ -51,7 +51,8 @@ def explain(
         )
         page.say(
             "A recurrent layer shares its weights over time, so the length is not in its count: "
-            "gates × hidden × (inputs + hidden + 2), with torch.nn's two biases. For 28 inputs:"
+            "gates × hidden × (inputs + hidden + 2), with torch.nn's two biases. Here the "
+            "candidate counts as a gate, and so does the RNN's one tanh. For 28 inputs:"
         )
         layers = [kind(28, hidden) for kind in (RNN, GRU, LSTM)]
         page.table(

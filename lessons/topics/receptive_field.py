@@ -30,8 +30,9 @@ def explain(
         "To measure it, "
         "take the gradient of one unit: only the pixels that it sees get any. With all "
         "weights 1, that "
-        "gradient counts each pixel's paths to the unit. A stack sees as far as one large kernel "
-        "with fewer weights, and has room for an activation after each layer."
+        "gradient counts each pixel's paths to the unit. The last two columns count the weights "
+        "of the stack, and of one kernel that sees as far, for one channel throughout. A stack "
+        "also has room for an activation after each layer."
     )
     image = torch.zeros(1, side, side, dtype=torch.float64, requires_grad=True)
     panels = page.panels(min(len(kernels), 5), size=(2.8, 2.9))
@@ -56,3 +57,4 @@ def explain(
     page.table(
         ["layer", "output side", "field", "measured", "weights so far", "one kernel's"], rows
     )
+    page.say(f"This stack has {weights} weights, where one {R}×{R} kernel has {R * R}.")

@@ -11,8 +11,8 @@ from handgrad.models.layers import CrossEntropyLoss, Linear, Sigmoid
 
 NETWORKS: dict[str, dict[str, Any]] = {
     "sigmoid": {"activation": "sigmoid", "init": "xavier"},
-    "ReLU": {"activation": "relu"},
-    "Leaky ReLU": {"activation": "leaky_relu"},
+    "ReLU": {"activation": "relu", "init": "kaiming"},
+    "Leaky ReLU": {"activation": "leaky_relu", "init": "kaiming"},
     "ELU": {"activation": "elu", "init": "xavier"},
     "sigmoid, batch norm": {"activation": "sigmoid", "init": "xavier", "batch_norm": True},
     "sigmoid, residual": {"activation": "sigmoid", "init": "xavier", "residual": True},
@@ -51,7 +51,9 @@ def explain(
         "Each layer back multiplies δ by Wᵀ and by the first derivative f′; higher "
         "derivatives play no "
         "part. A ReLU has f′ = 1 wherever it is on. Batch norm rescales each z, and δ with it. A "
-        "residual layer, y = f(x) + x, gives δ a way round."
+        "residual layer, y = f(x) + x, gives δ a way round. The networks also differ in their "
+        "starting weights: Kaiming's are larger than Xavier's, to make up for the half of the "
+        "units that a ReLU turns off."
     )
     slopes, depths = page.panels(2)
     x, y = torch.randn(256, width, dtype=torch.float64), torch.randint(2, (256,))
@@ -59,9 +61,9 @@ def explain(
     for name, options in NETWORKS.items():
         mlp = MLP(width, [width] * depth, 2, engine="manual", **options).double()
         sizes = [delta.norm().item() for delta in deltas(mlp, x, y)]
-        rows.append((name, sizes[0], sizes[-1], sizes[0] / sizes[-1]))
+        rows.append((name, options["init"], sizes[0], sizes[-1], sizes[0] / sizes[-1]))
         depths.semilogy(range(1, depth + 2), sizes, ".-", label=name)
-    page.table(["network", "‖δ‖, first layer", "‖δ‖, output", "ratio"], rows, digits=3)
+    page.table(["network", "start", "‖δ‖, first layer", "‖δ‖, output", "ratio"], rows, digits=3)
     for label, curve in (("σ", s), ("σ′", first), ("σ″", second)):
         slopes.plot(z.detach(), curve.detach(), label=label)
     slopes.set(xlabel="z")

@@ -13,12 +13,20 @@ from nbclient import NotebookClient
 from pytest import approx  # noqa: PT013
 
 from handgrad.lessons import explain, lessons
+from handgrad.lessons.page import Page
+from handgrad.lessons.topics import gates
 from support import ROOT
 
+run_lesson = cache(explain)
 
-@cache
+
 def values(lesson, **inputs):
-    return explain(lesson, **inputs).values
+    return run_lesson(lesson, **inputs).values
+
+
+def words(lesson, **inputs):
+    """What the lesson prints, on one line."""
+    return " ".join(repr(run_lesson(lesson, **inputs)).split())
 
 
 def test_perceptron():
@@ -78,6 +86,7 @@ def test_vanishing_and_its_remedies():
     sigmoid, *remedies = found["ratio"].values()
     assert sigmoid < 1e-5
     assert len(remedies) == 5
+    assert (found["start"]["sigmoid"], found["start"]["ReLU"]) == ("xavier", "kaiming")
     assert min(remedies) > 0.1
 
 
@@ -90,6 +99,9 @@ def test_giraffe():
     found = values("giraffe", language="chinese")
     assert list(found["p(长), one word"].values()) == approx([0.5, 0.5], abs=0.01)
     assert found["p(长), RNN"] == approx({"长颈鹿 脖子": 1, "河马 脖子": 0}, abs=0.01)
+    assert "RNN learned" in words("giraffe", language="chinese")
+    assert list(values("giraffe", gap=200)["p(long), RNN"].values()) == approx([0.5, 0.5], abs=0.01)
+    assert "RNN did not learn" in words("giraffe", gap=200)
 
 
 def test_product_of_jacobians():
@@ -123,14 +135,51 @@ def test_gates():
     for measure in ("recall", "useful share"):
         assert found[f"RNN's {measure}"][20] < found[f"RNN's {measure}"][1] - 0.3
     assert min(found["LSTM's recall"].values()) > 0.95
+    assert found["unopened LSTM's recall"][20] < 0.2 < 0.95 < found["unopened LSTM's recall"][1]
+    assert "forget_bias=3" in words("gates")
+    assert "gates alone were not enough" in words("gates")
+
+
+@pytest.mark.parametrize("inputs", [{}, {"noise": (20,), "seed": 101}])
+def test_what_the_trained_lstm_writes(inputs):
+    found, said = values("gates", **inputs), words("gates", **inputs)
     assert found["i in the noise after it"] < found["i at the mark"]
+    assert found["|i ⊙ g| in the noise after it"] > found["|i ⊙ g| at the mark"]
+    assert "gates do not shut in the noise" in said
+    assert found["useful share of i ⊙ g in the noise"] > 0.8
+    assert "writes again what it already holds" in said
+    assert found["mean step of c"] > found["mean step of h"]
     assert found["lag-1 autocorrelation of c"] > found["lag-1 autocorrelation of h"]
+    assert "c is the slower" in said
+
+
+def test_the_gates_lesson_concludes_from_its_own_numbers():
+    easy, untrained = words("gates", noise=(1,)), words("gates", noise=(20,), steps=1)
+    assert "did not learn" not in easy
+    assert untrained.count("did not learn") == 3
+    assert "gates alone were not enough" not in easy + untrained
+    assert "writes again" not in untrained
+
+
+def test_gates_that_do_shut_are_reported_so():
+    y, marks = torch.arange(8), torch.zeros(8, 5, dtype=torch.bool)
+    marks[:, 1] = True
+    i = torch.where(marks.T, 0.8, 0.02)[:, :, None]  # (time, batch, units)
+    g = torch.randn(5, 8, 1).sign()
+    page = Page("", {})
+    gates.show_writing(page, {"i": i, "f": 1 - i, "i ⊙ g": i * g}, y, marks)
+    assert page.values["|i ⊙ g| at the mark"] == approx(0.8)
+    assert page.values["|i ⊙ g| in the noise after it"] == approx(0.02)
+    assert "gates shut in the noise: a step there writes 0.025 times" in repr(page)
 
 
 def test_an_edge_kernel_finds_edges():
     found = values("convolution")
     assert found["that row of the output"] == [0, 4, 4, 0, 0, 0, -4, -4, 0, 0]
     assert found["that row, max pooled"][:3] == [4, 4, 0]
+    blocks = np.reshape(found["the two rows pooled together"], (2, 5, 2))
+    assert found["that row, max pooled"] == blocks.max((0, 2)).tolist()
+    assert found["that row, average pooled"] == blocks.mean((0, 2)).tolist()
 
 
 def test_receptive_field():
@@ -150,8 +199,8 @@ def test_parameter_counts():
 
 
 def test_a_recurrent_models_size_does_not_depend_on_length(handgrad):
-    words = "describe", "model=rnn", "data=adding", "data.examples=50"
-    short, long = (handgrad(*words, f"data.steps={n}").out.split()[-1] for n in (5, 500))
+    command = "describe", "model=rnn", "data=adding", "data.examples=50"
+    short, long = (handgrad(*command, f"data.steps={n}").out.split()[-1] for n in (5, 500))
     assert short == long == f"{64 * (2 + 64 + 2) + 65:,}"
 
 
