@@ -39,7 +39,7 @@ class Capture:
         self._in_backward = self._after_ours = self._after_convolution = False
         self._handles = []
         for name, module in model.named_modules():
-            if isinstance(module, (*WEIGHTED, *ACTIVATIONS, RecurrentLayer, nn.RNNBase)):
+            if isinstance(module, (*WEIGHTED, *ACTIVATIONS, nn.RNNBase)):
                 ours = any(parameter in parameters for parameter in module.parameters())
                 hook = partial(self._forward, name or type(module).__name__.lower(), ours)
                 self._handles.append(module.register_forward_hook(hook, with_kwargs=True))
@@ -75,7 +75,7 @@ class Capture:
         if not self._after_ours or self._calls[name] > MOST_CALLS:
             return
         name = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
-        if isinstance(module, RecurrentLayer | nn.RNNBase):
+        if isinstance(module, nn.RNNBase):
             given = dict(zip(("input", "hx"), args, strict=False)) | kwargs
             self._recurrent(
                 RecurrentCall(name, module, *_copied((given.get("input"), given.get("hx")))), output

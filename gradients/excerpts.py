@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence, pad_sequence
 
 from handgrad.gradients.capture import RecurrentCall
-from handgrad.models import convert
+from handgrad.models import RecurrentLayer, convert
 
 MOST_SEQUENCES = 32
 
@@ -34,10 +34,10 @@ class Excerpt:
 
 
 def excerpt_of(call: RecurrentCall) -> Excerpt | None:
-    layer = convert(call.layer) if isinstance(call.layer, nn.RNNBase) else copy(call.layer)
-    if not call.gradients or isinstance(layer, nn.RNNBase):
+    layer = copy(call.layer) if isinstance(call.layer, RecurrentLayer) else convert(call.layer)
+    if not call.gradients or not isinstance(layer, RecurrentLayer):
         return None
-    layer.training, dtype = False, layer.weight_hh_l0.dtype
+    layer.training, dtype = False, layer.all_weights[0][0].dtype
 
     def cut(tensor: Tensor) -> Tensor:
         tensor = tensor.detach().to(dtype)

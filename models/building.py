@@ -1,8 +1,6 @@
 """From a model's settings and the data's form to the model: one of handgrad's, or the user's."""
 
 import inspect
-import pkgutil
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -14,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from handgrad.errors import UserError
 from handgrad.models.form import Form
+from handgrad.models.importing import import_class, import_with_source
 from handgrad.models.registry import MODELS, call
 
 MOST_PARAMETERS, MOST_LAYERS = 10**9, 1000
@@ -30,37 +29,9 @@ class _Unfilled(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def import_class(name: str, folders: Sequence[Path] = ()) -> type[nn.Module]:
-    """`name` is MODULE:CLASS or FILE.py:CLASS. Importing it runs the user's code."""
-    path, places = name, [*folders, Path.cwd()]
-    if ".py:" in name:
-        file, _, attribute = name.rpartition(":")
-        path, places = f"{Path(file).stem}:{attribute}", [Path(file).resolve().parent]
-    before = sys.path[:]
-    sys.path[:0] = map(str, places)
-    try:
-        kind = pkgutil.resolve_name(path)
-    except Exception as error:
-        raise UserError(f"cannot load {name}, given as MODULE:CLASS: {error}") from error
-    finally:
-        sys.path[:] = before
-    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
-        raise UserError(f"{name} is not a subclass of torch.nn.Module")
-    return kind
-
-
-def trusted_folders(name: str, trust: Sequence[str]) -> list[Path]:
-    """Where to look for a stored run's model, if the user trusts its module or its file."""
-    module = name.rpartition(":")[0].removesuffix(".py").rpartition("/")[2]
-    files = [Path(t).expanduser() for t in trust if t.endswith(".py") and Path(t).stem == module]
-    if ":" in name and (name.count(":") > 1 or "/" in name or ".py:" in name):
-        raise UserError(f"the run's model {name!r} is not named as MODULE:CLASS")
-    if ":" in name and module not in trust and not files:
-        raise UserError(
-            f"the run's model {name!r} is not handgrad's, and loading it runs its code: "
-            f"if you trust that, add --trust {module} or --trust FOLDER/{module}.py"
-        )
-    return [file.parent for file in files]
+def source_of(name: str, folders: Sequence[Path] = ()) -> dict[str, bytes]:
+    """The user's files behind the model of this name. A built-in model has none."""
+    return import_with_source(name, folders)[1] if ":" in name else {}
 
 
 def build_model(

@@ -1,7 +1,9 @@
 """Helpers that several test files share."""
 
 import gzip
+import inspect
 import struct
+import textwrap
 from pathlib import Path
 
 import torch
@@ -123,3 +125,11 @@ class EveryOperation(RecurrentLayer):
         returns=("u", "s", "h"),
         parameters=("p",),
     )
+
+
+def edit(monkeypatch, function, old, new):
+    """Change a function's source in place, as a notebook that reloads its modules does."""
+    source, names = textwrap.dedent(inspect.getsource(function)), {}
+    assert old in source
+    exec(source.replace(old, new), function.__globals__, names)
+    monkeypatch.setattr(function, "__code__", names[function.__name__].__code__)

@@ -63,44 +63,47 @@ def elu_backward(da: Tensor, on: Tensor, z_off: Tensor, alpha: float) -> tuple[T
     return (delta,)
 
 
-SIGMOID = Operation(sigmoid, sigmoid_backward, kernel=torch.sigmoid)
-TANH = Operation(tanh, tanh_backward, kernel=torch.tanh)
-RELU = Operation(relu, relu_backward, kernel=torch.relu)
-LEAKY_RELU = Operation(leaky_relu, leaky_relu_backward, kernel=F.leaky_relu)
-EXPONENTIAL_LINEAR = Operation(elu, elu_backward, kernel=F.elu)
-
-
 class Sigmoid(Layer):
+    operation = Operation(sigmoid, sigmoid_backward, kernel=torch.sigmoid)
+
     def forward(self, z: Tensor) -> Tensor:
-        return SIGMOID(self.engine, z)
+        return self.operation(self.engine, z)
 
 
 class Tanh(Layer):
+    operation = Operation(tanh, tanh_backward, kernel=torch.tanh)
+
     def forward(self, z: Tensor) -> Tensor:
-        return TANH(self.engine, z)
+        return self.operation(self.engine, z)
 
 
 class ReLU(Layer):
+    operation = Operation(relu, relu_backward, kernel=torch.relu)
+
     def forward(self, z: Tensor) -> Tensor:
-        return RELU(self.engine, z)
+        return self.operation(self.engine, z)
 
 
 class LeakyReLU(Layer):
+    operation = Operation(leaky_relu, leaky_relu_backward, kernel=F.leaky_relu)
+
     def __init__(self, negative_slope: float = 0.01, *, engine: str = "auto") -> None:
         super().__init__(engine=engine)
         self.negative_slope = negative_slope
 
     def forward(self, z: Tensor) -> Tensor:
-        return LEAKY_RELU(self.engine, z, self.negative_slope)
+        return self.operation(self.engine, z, self.negative_slope)
 
 
 class ELU(Layer):
+    operation = Operation(elu, elu_backward, kernel=F.elu)
+
     def __init__(self, alpha: float = 1.0, *, engine: str = "auto") -> None:
         super().__init__(engine=engine)
         self.alpha = alpha
 
     def forward(self, z: Tensor) -> Tensor:
-        return EXPONENTIAL_LINEAR(self.engine, z, self.alpha)
+        return self.operation(self.engine, z, self.alpha)
 
 
 ACTIVATIONS: dict[str, type[Layer]] = {

@@ -17,11 +17,11 @@ class Running(NamedTuple):
     var: Tensor
     momentum: float
 
-    @torch.no_grad()
-    def update(self, mu: Tensor, var: Tensor, n: int) -> None:
-        unbiased_var = var * n / (n - 1)
-        self.mean.add_(self.momentum * (mu - self.mean))
-        self.var.add_(self.momentum * (unbiased_var - self.var))
+
+def update(running: Running, mu: Tensor, var: Tensor, n: int) -> None:
+    unbiased_var = var * n / (n - 1)
+    running.mean.add_(running.momentum * (mu - running.mean))
+    running.var.add_(running.momentum * (unbiased_var - running.var))
 
 
 def batch_norm(
@@ -32,7 +32,7 @@ def batch_norm(
     if training:
         mu = z.mean(batch)
         var = ((z - mu) ** 2).mean(batch)
-        running.update(mu, var, n=z.shape[:-1].numel())
+        update(running, mu.detach(), var.detach(), n=z.shape[:-1].numel())
     else:
         mu, var = running.mean, running.var
     sigma = torch.sqrt(var + eps)
@@ -62,11 +62,10 @@ def _kernel(
     return F.batch_norm(z, running.mean, running.var, gamma, beta, training, running.momentum, eps)
 
 
-BATCH_NORM = Operation(batch_norm, batch_norm_backward, _kernel)
-
-
 class BatchNorm(Layer):
     """Equal to `torch.nn.BatchNorm1d` and `BatchNorm2d`: features are the second dimension."""
+
+    operation = Operation(batch_norm, batch_norm_backward, _kernel)
 
     running_mean: Tensor
     running_var: Tensor
@@ -97,7 +96,9 @@ class BatchNorm(Layer):
                 raise ValueError("BatchNorm: training needs more than one value of each feature")
             self.num_batches_tracked += 1
         running = Running(self.running_mean, self.running_var, self.momentum)
-        return BATCH_NORM(self.engine, z, self.weight, self.bias, running, self.training, self.eps)
+        return self.operation(
+            self.engine, z, self.weight, self.bias, running, self.training, self.eps
+        )
 
     def extra_repr(self) -> str:
         return str(self.num_features)

@@ -35,11 +35,10 @@ def convolution_backward(
     return dx, dW, db
 
 
-CONVOLUTION = Operation(convolution, convolution_backward, kernel=F.conv2d)
-
-
 class Conv2d(Layer):
     """Equal to `torch.nn.Conv2d`, without dilation or groups."""
+
+    operation = Operation(convolution, convolution_backward, kernel=F.conv2d)
 
     def __init__(
         self,
@@ -69,7 +68,7 @@ class Conv2d(Layer):
                 f"Conv2d: expected input of shape ([batch,] {self.in_channels}, height, width), "
                 f"got {tuple(x.shape)}"
             )
-        return CONVOLUTION(self.engine, x, self.weight, self.bias, self.stride, self.padding)
+        return self.operation(self.engine, x, self.weight, self.bias, self.stride, self.padding)
 
     def extra_repr(self) -> str:
         sizes = f"{self.in_channels}, {self.out_channels}, {self.kernel_size}"

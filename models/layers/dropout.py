@@ -26,6 +26,8 @@ DROPOUT = Operation(dropout, dropout_backward, kernel=F.dropout)
 class Dropout(Layer):
     """Equal to `torch.nn.Dropout`; on a CPU, the same seed drops the same units."""
 
+    operation = DROPOUT
+
     def __init__(self, p: float = 0.5, *, engine: str = "auto") -> None:
         super().__init__(engine=engine)
         if not 0 <= p <= 1:
@@ -33,7 +35,7 @@ class Dropout(Layer):
         self.p = p
 
     def forward(self, a: Tensor) -> Tensor:
-        return DROPOUT(self.engine, a, self.p) if self.training and self.p > 0 else a
+        return self.operation(self.engine, a, self.p) if self.training and self.p > 0 else a
 
     def extra_repr(self) -> str:
         return f"p={self.p}"

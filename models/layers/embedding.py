@@ -19,11 +19,10 @@ def embedding_backward(delta: Tensor, tokens: Tensor, E_shape: torch.Size) -> tu
     return (dE,)
 
 
-EMBEDDING = Operation(embedding, embedding_backward, lambda E, tokens: F.embedding(tokens, E))
-
-
 class Embedding(Layer):
     """Equal to `torch.nn.Embedding`, without its options."""
+
+    operation = Operation(embedding, embedding_backward, lambda E, tokens: F.embedding(tokens, E))
 
     def __init__(self, num_embeddings: int, embedding_dim: int, *, engine: str = "auto") -> None:
         super().__init__(engine=engine)
@@ -32,7 +31,7 @@ class Embedding(Layer):
         self.weight = nn.Parameter(torch.empty(num_embeddings, embedding_dim).normal_())
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return EMBEDDING(self.engine, self.weight, tokens)
+        return self.operation(self.engine, self.weight, tokens)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}"

@@ -24,11 +24,10 @@ def linear_backward(delta: Tensor, a: Tensor, W: Tensor) -> tuple[Tensor, ...]:
     return da, dW, db
 
 
-LINEAR = Operation(linear, linear_backward, kernel=F.linear)
-
-
 class Linear(Layer):
     """Equal to `torch.nn.Linear`."""
+
+    operation = Operation(linear, linear_backward, kernel=F.linear)
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, *, engine: str = "auto"
@@ -41,7 +40,7 @@ class Linear(Layer):
         torch_default_(self.weight, self.bias)
 
     def forward(self, a: Tensor) -> Tensor:
-        return LINEAR(self.engine, a, self.weight, self.bias)
+        return self.operation(self.engine, a, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}"

@@ -36,8 +36,6 @@ def squared_error_backward(dJ: Tensor, error: Tensor) -> tuple[Tensor, ...]:
 
 
 _kernel = partial(F.cross_entropy, ignore_index=-(2**63))  # by default it skips the label −100
-CROSS_ENTROPY = Operation(cross_entropy, cross_entropy_backward, _kernel)
-SQUARED_ERROR = Operation(squared_error, squared_error_backward, kernel=F.mse_loss)
 
 
 def _at_least_float32(output: Tensor) -> Tensor:
@@ -48,21 +46,25 @@ def _at_least_float32(output: Tensor) -> Tensor:
 class CrossEntropyLoss(Layer):
     """Softmax and cross-entropy of scores (batch, classes, ...) for class numbers (batch, ...)."""
 
+    operation = Operation(cross_entropy, cross_entropy_backward, _kernel)
+
     def forward(self, z: Tensor, y: Tensor) -> Tensor:
         if z.dim() < 2 or y.shape != z.shape[:1] + z.shape[2:]:
             raise ValueError(
                 "expected scores (batch, classes, ...) and targets (batch, ...), "
                 f"got {tuple(z.shape)} and {tuple(y.shape)}"
             )
-        return CROSS_ENTROPY(self.engine, _at_least_float32(z), y)
+        return self.operation(self.engine, _at_least_float32(z), y)
 
 
 class MSELoss(Layer):
     """Mean squared error. Shapes must be equal: broadcasting here is nearly always a mistake."""
+
+    operation = Operation(squared_error, squared_error_backward, kernel=F.mse_loss)
 
     def forward(self, y_hat: Tensor, y: Tensor) -> Tensor:
         if y_hat.shape != y.shape:
             raise ValueError(
                 f"expected targets of shape {tuple(y_hat.shape)}, got {tuple(y.shape)}"
             )
-        return SQUARED_ERROR(self.engine, _at_least_float32(y_hat), y)
+        return self.operation(self.engine, _at_least_float32(y_hat), y)

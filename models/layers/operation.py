@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from handgrad.errors import UserError, unknown
 from handgrad.models.hand_derived import refuse_double_backward, refuse_transforms
+from handgrad.models.layers.proven import Written
 
 ENGINES = ("auto", "autograd", "manual")
 
@@ -16,29 +17,46 @@ Result = tuple[Tensor, tuple[Any, ...]]
 """What a forward function returns: its output, and what its backward function needs."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Operation:
     """One differentiable function, three ways.
 
     `forward(*inputs)` returns `(output, kept)`. `backward(d_output, *kept)` returns the gradients
-    of the leading inputs, in order. `kernel(*inputs)` is torch's own version of `forward`.
+    of the leading inputs, in order. `kernel(*inputs)` is torch's own version of both.
     """
 
     forward: Callable[..., Result]
     backward: Callable[..., tuple[Tensor, ...]]
     kernel: Callable[..., Tensor]
 
-    def __call__(self, engine: str, *inputs: Any) -> Tensor:
+    def __post_init__(self) -> None:
+        self.written_forward = Written(self.forward)
+        self.written_backward = Written(self.backward)
+
+    def engine_for(self, asked: str) -> str:
+        """`auto` takes torch's kernel only while neither written function has been edited."""
+        if asked in ("autograd", "manual"):
+            return asked
+        if self.written_backward.is_edited():
+            return "manual"
+        if self.written_forward.is_edited():
+            return "autograd"  # the written derivative is still the old function's
+        return "torch"
+
+    def __call__(self, asked: str, *inputs: Any) -> Tensor:
+        engine = self.engine_for(asked)
+        if engine == "torch":
+            return self.kernel(*inputs)
         if engine == "autograd":
             return self.forward(*inputs)[0]
-        if engine == "manual":
-            refuse_transforms(engine)
-            return _Manual.apply(self, *inputs)
-        return self.kernel(*inputs)
+        refuse_transforms(engine)
+        return _Manual.apply(self, *inputs)
 
 
 class Layer(nn.Module):
-    """A module with a choice of engine for its `Operation`."""
+    """A module with a choice of engine for its `operation`."""
+
+    operation: Operation
 
     def __init__(self, *, engine: str = "auto") -> None:
         super().__init__()
@@ -50,8 +68,8 @@ class Layer(nn.Module):
 
     @property
     def engine_used(self) -> str:
-        """The engine that runs, which under `auto` is torch's own kernel."""
-        return "torch" if self.engine == "auto" else self.engine
+        """`autograd`, `manual`, or `torch` for torch's own kernel."""
+        return self.operation.engine_for(self.engine)
 
 
 class _Manual(torch.autograd.Function):

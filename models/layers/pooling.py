@@ -1,7 +1,5 @@
 """Max and average pooling: one number for each window of each channel."""
 
-from typing import ClassVar
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -46,8 +44,6 @@ def average_pool_backward(
 
 class Pooling(Layer):
     """Windows do not overlap unless `stride` says so."""
-
-    operation: ClassVar[Operation]
 
     def __init__(
         self, kernel_size: int | Pair, stride: int | Pair | None = None, *, engine: str = "auto"

@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from handgrad.models.recurrent.module import RecurrentModule, State
 from handgrad.models.recurrent.steps import equal_steps
 
 
-class RecurrentCell(RecurrentModule):
+class RecurrentCell(RecurrentModule, nn.RNNCellBase):
     """Subclass this and set `equations`. The arguments are `torch.nn.LSTMCell`'s, and the two
     that `RecurrentLayer` adds.
     """
@@ -35,6 +35,7 @@ class RecurrentCell(RecurrentModule):
     def forward(self, input: Tensor, hx: State | None = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(RecurrentCell.forward)(self, input, hx)
+        self.refuse_tracing(input)
         given = () if hx is None else hx if isinstance(hx, tuple | list) else (hx,)
         for tensor in (input, *given):
             if tensor.dim() not in (1, 2):

@@ -29,7 +29,8 @@ def convert(model: nn.Module, engine: str = "auto") -> Any:
     def replace(module: nn.Module) -> nn.Module:
         if type(module) in OURS:
             return _rebuild(module, OURS[type(module)], engine=engine)
-        if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        recurrent = isinstance(module, nn.RNNBase | nn.RNNCellBase)
+        if recurrent and not isinstance(module, RecurrentModule):
             message = f"convert left {type(module).__name__} alone: a subclass has its own code"
             warnings.warn(message, stacklevel=1)
         return module
@@ -81,4 +82,6 @@ def _rebuild(old: nn.Module, kind: type[nn.Module], **extra: Any) -> nn.Module:
             vars(new)[name] = (
                 copy(value) if name in ("_parameters", "_buffers", "_modules") else value
             )
+    if isinstance(new, nn.RNNBase):
+        new._init_flat_weights()  # its list still holds the weights that it was made with
     return new

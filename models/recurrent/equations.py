@@ -1,10 +1,9 @@
 """The contract between a cell's equations and the engines that run them."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -91,6 +90,12 @@ class Equations:
         given = (*self.incoming, *self.parameters)
         return tuple(name for name in self.backward_arguments if name not in given)
 
+    @cached_property
+    def stored(self) -> tuple[str, ...]:
+        """What a compiled step writes out: the new states, and then the rest of `remembered`."""
+        states = (*self.states, *self.previous)
+        return *self.states, *(name for name in self.remembered if name not in states)
+
     def forward(self, known: Mapping[str, Any]) -> dict[str, Any]:
         """Call `step`, and name its results."""
         results = self.step(*[known[name] for name in self.arguments])
@@ -110,10 +115,6 @@ class Equations:
             named[name] = named[name] + term if name in named else term
         return named
 
-    def version(self) -> Hashable:
-        """Changes when either function is edited, or a helper or constant that it uses."""
-        return self, _version(self.step), _version(self.step_backward)
-
 
 def _named(function: str, results: Any, names: Sequence[str]) -> dict[str, Any]:
     results = results if isinstance(results, tuple) else (results,)
@@ -123,23 +124,3 @@ def _named(function: str, results: Any, names: Sequence[str]) -> dict[str, Any]:
             f"{', '.join(names)}"
         )
     return dict(zip(names, results, strict=True))
-
-
-def _version(thing: Any, names: Sequence[str] = (), depth: int = 6) -> Hashable:
-    """`names` are those in the function that uses the thing, which include its attributes'."""
-    if type(thing) is BuiltinFunctionType or thing is None or depth == 0:
-        return id(thing)
-    if isinstance(thing, (int, float, str)):
-        return thing
-    if isinstance(thing, Tensor):
-        return id(thing), thing.requires_grad, thing.is_inference() or thing._version
-    if isinstance(thing, FunctionType):
-        names = thing.__code__.co_names
-        parts = [thing.__globals__.get(name) for name in names]
-        parts += [cell.cell_contents for cell in thing.__closure__ or ()]
-        return thing.__code__, *[_version(part, names, depth - 1) for part in parts]
-    if isinstance(thing, list | tuple | dict):
-        parts = list(thing.values() if isinstance(thing, dict) else thing)
-    else:
-        parts = [getattr(thing, name, None) for name in names]
-    return id(thing), *[_version(part, names, depth - 1) for part in parts]

@@ -49,14 +49,14 @@ EQUATIONS = Equations(
 )
 
 
-class GRU(RecurrentLayer):
+class GRU(RecurrentLayer, nn.GRU):
     """Equal to `torch.nn.GRU`."""
 
     equations = EQUATIONS
     twin = nn.GRU
 
 
-class GRUCell(RecurrentCell):
+class GRUCell(RecurrentCell, nn.GRUCell):
     """Equal to `torch.nn.GRUCell`."""
 
     equations = EQUATIONS

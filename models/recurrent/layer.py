@@ -6,27 +6,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from handgrad.errors import UserError, require_positive
 from handgrad.models.layers.dropout import DROPOUT
-from handgrad.models.recurrent.module import RecurrentModule, State
+from handgrad.models.recurrent.module import WEIGHTS, RecurrentModule, State
 from handgrad.models.recurrent.steps import Steps, equal_steps
 
 
-class RecurrentLayer(RecurrentModule):
+class RecurrentLayer(RecurrentModule, nn.RNNBase):
     """Subclass this and set `equations`. The arguments are `torch.nn.LSTM`'s, and two more.
 
     `engine` is "auto", "autograd", "manual" or "compiled". With `learn_initial_state`, a call
     without `hx` starts from parameters (`initial_h_l0`, ...) instead of zeros.
-    """
 
-    num_layers: int
-    batch_first: bool
-    dropout: float
-    bidirectional: bool
-    mode: str
+    It is an `nn.RNNBase` so that other code recognises it. None of that class's arithmetic runs.
+    """
 
     def __init__(
         self,
@@ -71,11 +67,13 @@ class RecurrentLayer(RecurrentModule):
             width = input_size if layer == 0 else len(directions) * self.state_sizes[0]
             for direction in directions:
                 self.add_weights(f"_l{layer}{direction}", width, device, dtype)
+        self._all_weights = [  # torch.nn's own lists, which initialisation code reads
+            [name + suffix for name in WEIGHTS if hasattr(self, name + suffix)]
+            for suffix in self.suffixes
+        ]
+        self._flat_weights_names = [name for names in self._all_weights for name in names]
+        self._init_flat_weights()
         self.reset_parameters()
-
-    @property
-    def all_weights(self) -> list[list[Tensor]]:
-        return [[w for w in self.weights(suffix) if w is not None] for suffix in self.suffixes]
 
     def flatten_parameters(self) -> None:
         """Nothing to do: only cuDNN wants its weights in one block of memory."""
@@ -83,6 +81,7 @@ class RecurrentLayer(RecurrentModule):
     def forward(self, input: Tensor | PackedSequence, hx: State | None = None) -> tuple[Any, Any]:
         if torch.compiler.is_dynamo_compiling():  # stay out of the graph, as torch.nn's layers do
             return torch.compiler.disable(RecurrentLayer.forward)(self, input, hx)
+        self.refuse_tracing(input.data if isinstance(input, PackedSequence) else input)
         if isinstance(input, PackedSequence):
             output, final = self._packed(input, hx)
         elif input.dim() == 3:

@@ -51,14 +51,14 @@ EQUATIONS = Equations(
 )
 
 
-class LSTM(RecurrentLayer):
+class LSTM(RecurrentLayer, nn.LSTM):
     """Equal to `torch.nn.LSTM`."""
 
     equations = EQUATIONS
     twin = nn.LSTM
 
 
-class LSTMCell(RecurrentCell):
+class LSTMCell(RecurrentCell, nn.LSTMCell):
     """Equal to `torch.nn.LSTMCell`."""
 
     equations = EQUATIONS

@@ -28,7 +28,7 @@ class RecurrentModule(nn.Module):
     def __init__(
         self, input_size: int, hidden_size: int, bias: bool, engine: str, learn_initial_state: bool
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # not torch.nn's recurrent classes', which make their own weights
         if not hasattr(self, "equations"):
             raise TypeError(f"{self._get_name()} must set `equations = Equations(...)`")
         for name, size in (("input_size", input_size), ("hidden_size", hidden_size)):
@@ -110,6 +110,14 @@ class RecurrentModule(nn.Module):
         if x.shape[-1] != self.input_size:
             raise RuntimeError(
                 f"{self._get_name()}: expected {self.input_size} input features, got {x.shape[-1]}"
+            )
+
+    def refuse_tracing(self, x: Tensor) -> None:
+        """A tracer would note this call's sizes as constants, and answer wrongly for others."""
+        if torch.jit.is_tracing() or any(isinstance(size, torch.SymInt) for size in x.shape):
+            raise RuntimeError(
+                f"{self._get_name()} cannot be traced or exported for inputs of other sizes: "
+                "use handgrad.models.revert(model) first, which gives torch.nn's layers"
             )
 
     def check_state(self, hx: State, leading: tuple[int, ...]) -> tuple[Tensor, ...]:

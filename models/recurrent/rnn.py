@@ -51,7 +51,7 @@ NONLINEARITIES = {
 }
 
 
-class RNN(RecurrentLayer):
+class RNN(RecurrentLayer, nn.RNN):
     """Equal to `torch.nn.RNN`, with "identity" as a third nonlinearity."""
 
     equations = NONLINEARITIES["tanh"]
@@ -73,7 +73,7 @@ class RNN(RecurrentLayer):
             self.equations = choose("nonlinearity", nonlinearity, NONLINEARITIES)
 
 
-class RNNCell(RecurrentCell):
+class RNNCell(RecurrentCell, nn.RNNCell):
     """Equal to `torch.nn.RNNCell`, with "identity" as a third nonlinearity."""
 
     equations = NONLINEARITIES["tanh"]

@@ -8,11 +8,13 @@ from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
+import numba
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils.checkpoint import checkpoint
 
 from handgrad.errors import UserError
 from handgrad.models import GRU, LSTM, RNN, Equations, PeepholeLSTM, RecurrentLayer, trace
@@ -262,3 +264,37 @@ def test_narrower_vectors(name, features):
     ]
     result = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:]
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
+@pytest.mark.parametrize("kind", [LSTM, GRU, RNN])
+def test_checkpointing_may_repeat_the_call_on_other_threads(kind, before, after):
+    (ours, theirs), x = twins(kind, 16, 48, engine="compiled"), leaf(30, 24, 16)
+    expected = torch.autograd.grad(weighted_sum([theirs(x)[0]]), [x, *theirs.parameters()])
+    torch.set_num_threads(before)
+    loss = weighted_sum([checkpoint(ours, x, use_reentrant=False)[0]])
+    torch.set_num_threads(after)
+    found = torch.autograd.grad(loss, [x, *ours.parameters()])
+    torch.testing.assert_close(found, expected, atol=1e-10, rtol=0)
+
+
+def test_a_gradient_that_is_a_negative_view_keeps_its_sign():
+    layers, x = twins(LSTM, 3, 4, engine="compiled"), leaf(5, 2, 3)
+    incoming = [torch._neg_view(torch.randn_like(y)) for y in tensors(layers[1](x))]
+    found, expected = (torch.autograd.grad(tensors(m(x)), x, incoming) for m in layers)
+    torch.testing.assert_close(found, expected, atol=1e-10, rtol=0)
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_damaged_cache_is_replaced(monkeypatch, tmp_path, suffix):
+    def kernel(address):
+        pass
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    jit.compiled(kernel)
+    (file,) = tmp_path.rglob(f"*.{suffix}")
+    file.write_bytes(file.read_bytes()[:40])
+    assert jit.compiled(kernel)
+    jit.compiled(kernel)
+    jit.compiled(kernel)
+    assert jit._LOADED[-1].cache_hits == 1

@@ -1,8 +1,10 @@
+import io
 from copy import deepcopy
 
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 
 from handgrad.errors import UserError
 from handgrad.models import GRU, LSTM, PeepholeLSTM, RNNCell, convert, revert
@@ -72,3 +74,37 @@ def test_what_cannot_be_swapped_is_named():
     with pytest.raises(UserError, match="no equal of PeepholeLSTM"):
         revert(model)
     assert type(model[0]) is LSTM
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+@pytest.mark.filterwarnings("error")
+def test_a_converted_layer_is_an_instance_that_runs_none_of_torchs_arithmetic(kind, monkeypatch):
+    theirs, x = kind(3, 4).double(), leaf(5, 3)
+    ours, expected = convert(convert(theirs)), theirs(x)
+    assert isinstance(ours, kind)
+    monkeypatch.setattr(torch.nn.modules.rnn, "_VF", None)
+    torch.testing.assert_close(ours(x), expected)
+
+
+def test_initialisation_code_finds_the_weights():
+    theirs = nn.LSTM(3, 4, 2, bidirectional=True, proj_size=2)
+    ours = convert(theirs)
+    assert ours._all_weights == theirs._all_weights
+    for layer in (ours, deepcopy(ours).double(), revert(deepcopy(ours))):
+        assert list(map(id, layer._flat_weights)) == list(map(id, layer.parameters()))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("kind", "shape"), [(nn.LSTM, (6, 3, 4)), (nn.GRUCell, (3, 4))])
+@pytest.mark.parametrize(
+    "capture",
+    [
+        torch.jit.trace,
+        lambda m, x: torch.onnx.export(m, (x,), io.BytesIO(), dynamo=False),
+        lambda m, x: torch.export.export(m, (x,), dynamic_shapes=[{x.dim() - 2: Dim.AUTO}]),
+    ],
+    ids=["trace", "onnx", "export"],
+)
+def test_tracing_for_other_sizes_is_refused(capture, kind, shape):
+    with pytest.raises(RuntimeError, match="revert"):
+        capture(convert(kind(4, 5)), torch.randn(shape))

@@ -1,5 +1,7 @@
 """The feed-forward layers against torch.nn and finite differences."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,7 +13,7 @@ from handgrad.errors import UserError
 from handgrad.models import layers
 from support import assert_same, leaf
 
-ENGINES = ["autograd", "manual", "auto"]
+ENGINES = ["autograd", "manual"]  # `auto` is torch's kernel, which is held to the written code
 CASES = {
     "linear": (layers.Linear, nn.Linear, (5, 3), (4, 5)),
     "linear, 3-D": (layers.Linear, nn.Linear, (5, 3), (2, 4, 5)),
@@ -48,6 +50,29 @@ def test_equals_torch_in_training_and_then_in_evaluation(case, engine):
     assert_same(ours, theirs, leaf(*shape))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-12, rtol=0)
     assert_same(ours.eval(), theirs.eval(), leaf(*shape))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_kernel_that_stands_in_equals_the_written_code(case):
+    kind, _, arguments, shape = CASES[case]
+    written = kind(*arguments, engine="manual").double()
+    standing_in = deepcopy(written)
+    standing_in.engine = "auto"
+    assert (standing_in.engine_used, written.engine_used) == ("torch", "manual")
+    assert_same(standing_in, written, leaf(*shape))
+    assert_same(standing_in.eval(), written.eval(), leaf(*shape))
+
+
+def test_so_do_the_kernels_of_the_losses_and_the_embedding():
+    labels = torch.randint(4, (6,))
+    for kind, sizes, inputs in (
+        (layers.CrossEntropyLoss, (), (leaf(6, 4), labels)),
+        (layers.MSELoss, (), (leaf(5, 2), leaf(5, 2))),
+        (layers.Embedding, (4, 3), (labels,)),
+    ):
+        standing_in, written = (kind(*sizes, engine=e).double() for e in ("auto", "manual"))
+        written.load_state_dict(standing_in.state_dict())
+        assert_same(standing_in, written, *inputs)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -140,7 +165,7 @@ def test_unknown_engine_is_named():
         layers.ReLU(engine="manul")
 
 
-@pytest.mark.parametrize("engine", ["auto", "autograd", "manual"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_embedding(engine):
     ours, theirs = layers.Embedding(5, 3, engine=engine), nn.Embedding(5, 3)
     theirs.load_state_dict(ours.state_dict())

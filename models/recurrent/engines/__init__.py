@@ -22,7 +22,7 @@ def run(
     _check_shapes(operands, len(equations.gates))
     name, engine, programs = choose(asked, equations, operands, steps.count)
     dtype = torch.get_autocast_dtype(device.type) if autocast else dtype
-    job = Job(equations, steps, asked, recorder, programs, dtype, torch.get_num_threads())
+    job = Job(equations, steps, asked, recorder, programs, dtype)
     if dtype.itemsize >= 4:
         output, final, _ = bridge.run(engine, job, operands)
         return name, output, final

@@ -35,7 +35,8 @@ class _ThroughTime(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
         job, needed, saved = ctx.job, ctx.needs_input_grad[2:], ctx.saved_tensors
         operands = Operands.from_flat(saved[: len(needed)], len(job.equations.states))
-        d_output, *d_final = incoming
+        # A view may hold its minus sign apart from its numbers, where no kernel would see it.
+        d_output, *d_final = (None if d is None else d.resolve_neg() for d in incoming)
         with without_autocast(operands.x.device):
             if job.engine == "auto" and (torch.is_grad_enabled() or batched(incoming)):
                 return (

@@ -2,17 +2,18 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from handgrad.errors import UserError
-from handgrad.models.recurrent.engines.program import Programs, programs
+from handgrad.models.recurrent.engines.program import Program, Programs, programs, record
 from handgrad.models.recurrent.equations import Equations
 
 SCALES = (0.1, 1.0, 3.0, 10.0, 100.0)  # one for each row, to reach clamps and other branches
+UNIT_SCALE = SCALES.index(1.0)
 UNITS = 64
 
 
@@ -31,29 +32,60 @@ def own_graph() -> Iterator[None]:
 
 
 def examine(equations: Equations) -> Verdict:
+    """Runs both functions at every call, since anything that they read may have changed."""
     if equations.step_backward is None:
         return Verdict(needs_autograd="the cell has no step_backward")
-    return _examine(equations, equations.version())
+    recorded = record(equations)
+    sample = _sample_results(equations) if isinstance(recorded, str) else None
+    return _examine(equations, recorded, sample)
 
 
 @lru_cache(maxsize=256)
 @own_graph()
-def _examine(equations: Equations, version: Hashable) -> Verdict:
-    generator = torch.Generator().manual_seed(0)
-    scale = torch.tensor(SCALES, dtype=torch.float64, device="cpu")[:, None]
-
-    def draw(name: str) -> Tensor:
-        noise = torch.randn(
-            len(SCALES), UNITS, generator=generator, dtype=torch.float64, device="cpu"
-        )
-        return noise[0] if name in equations.parameters else scale * noise
-
-    arguments = {name: draw(name) for name in equations.arguments}
-    incoming = {name: draw(name) for name in equations.incoming}
+def _examine(
+    equations: Equations, recorded: tuple[Program, Program] | str, sample: Hashable
+) -> Verdict:
+    """`sample` tells apart the versions of a cell that has no programs."""
+    arguments = _made_up(equations.arguments, tuple(equations.parameters))
+    incoming = _made_up(equations.incoming, ())
     with torch.random.fork_rng(devices=[]):  # step itself may draw random numbers
         if reason := _not_element_wise(equations, arguments):
             return Verdict(needs_autograd=reason)
-        return Verdict(None, _disagreement(equations, arguments, incoming), programs(equations))
+        stale = _disagreement(equations, arguments, incoming)
+    if isinstance(recorded, str):
+        return Verdict(None, stale, recorded)
+    return Verdict(None, stale, programs(equations, *recorded))
+
+
+def _made_up(names: tuple[str, ...], per_unit: tuple[str, ...]) -> dict[str, Tensor]:
+    rows = _noise(len(names)).clone()  # a cell may edit its arguments in place
+    return {
+        name: noise[UNIT_SCALE] if name in per_unit else noise
+        for name, noise in zip(names, rows, strict=True)
+    }
+
+
+@cache
+@torch.inference_mode(False)
+def _noise(count: int) -> Tensor:
+    """(count, scales, units)"""
+    generator = torch.Generator().manual_seed(count)
+    scale = torch.tensor(SCALES, dtype=torch.float64, device="cpu")[:, None]
+    return scale * torch.randn(count, len(SCALES), UNITS, generator=generator, device="cpu")
+
+
+@own_graph()
+def _sample_results(equations: Equations) -> Hashable:
+    """Both functions' results for made-up arguments, bit for bit."""
+    known = _made_up(equations.arguments + equations.incoming, tuple(equations.parameters))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        try:
+            values = equations.forward(known)
+            results = [*values.values(), *equations.backward(known | values).values()]
+            return tuple((x.requires_grad, x.numpy(force=True).tobytes()) for x in results)
+        except Exception as error:  # `_examine` meets it again, and knows what it means
+            return repr(error)
 
 
 def _not_element_wise(equations: Equations, arguments: dict[str, Tensor]) -> str | None:
@@ -73,7 +105,8 @@ def _not_element_wise(equations: Equations, arguments: dict[str, Tensor]) -> str
 def _disagreement(
     equations: Equations, arguments: dict[str, Tensor], incoming: dict[str, Tensor]
 ) -> str | None:
-    leaves = [tensor.requires_grad_() for tensor in arguments.values()]
+    arguments = {name: x.clone().requires_grad_() for name, x in arguments.items()}
+    leaves = list(arguments.values())
     values = equations.forward(arguments)
     ours = equations.backward(arguments | values | incoming)
     states = [values[name] for name in equations.states]

@@ -66,7 +66,6 @@ class Job(NamedTuple):
     recorder: Recorder | None
     programs: Programs | None  # for a compiled engine
     dtype: torch.dtype  # of the results; if it is half precision, the products may be too
-    threads: int  # torch's count at the forward pass, which decides how the batch is shared out
 
 
 class Outcome(NamedTuple):

@@ -1,16 +1,18 @@
 """A cell's equations as a list of element-wise instructions, for the compilers.
 
-`step` is called once with symbols in place of tensors, and each operation is noted. The list
-is all that a kernel depends on, so an edit to any helper or constant gives a new kernel.
+At each call of a layer, `step` runs once with symbols in place of tensors, and each operation is
+noted. The list is all that a kernel depends on, so whatever changes the list gives a new kernel.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partialmethod, reduce
+from functools import reduce
 from operator import mul
 from typing import Any, NamedTuple
 
 from handgrad.models.recurrent.equations import Equations
+
+COMPARISONS = ("less", "at_most")
 
 
 class Program(NamedTuple):
@@ -51,38 +53,48 @@ class Programs:
     slot_gates: tuple[int, ...]  # each slot's gate, by its place in the weights
 
 
+def _unary(operation: str) -> Any:
+    return lambda x: Symbol(x._tape, (operation, x._place))
+
+
+def _binary(operation: str) -> Any:
+    return lambda x, y: Symbol(x._tape, (operation, x._place, x._symbol(y)._place))
+
+
+def _reflected(operation: str) -> Any:
+    return lambda x, y: Symbol(x._tape, (operation, x._symbol(y)._place, x._place))
+
+
 class Symbol:
     """Stands for a tensor. Its public methods are the torch functions that can be compiled."""
 
-    def __init__(self, tape: dict[tuple[Any, ...], int], *instruction: Any) -> None:
+    __slots__ = ("_operation", "_place", "_tape")
+
+    def __init__(self, tape: dict[tuple[Any, ...], int], instruction: tuple[Any, ...]) -> None:
         self._tape, self._operation = tape, instruction[0]
         self._place = tape.setdefault(instruction, len(tape))  # a repeat is computed once
 
     def _note(self, operation: str, *operands: Any) -> "Symbol":
-        return Symbol(self._tape, operation, *(self._symbol(x)._place for x in operands))
+        return Symbol(self._tape, (operation, *(self._symbol(x)._place for x in operands)))
 
     def _symbol(self, value: Any) -> "Symbol":
-        if isinstance(value, Symbol):
+        if type(value) is Symbol:
             return value
-        if not isinstance(value, int | float):
+        if not isinstance(value, (int, float)):
             raise TypeError(f"a {type(value).__name__} from outside the cell")
-        return Symbol(self._tape, "constant", float(value))
-
-    def _apply(self, operation: str, *others: Any) -> "Symbol":
-        return self._note(operation, self, *others)
-
-    def _reflect(self, operation: str, other: Any) -> "Symbol":
-        return self._note(operation, other, self)
+        return Symbol(self._tape, ("constant", float(value)))
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> "Symbol":
         first, *rest = args
-        anchor = next(x for x in args if isinstance(x, Symbol))
+        anchor = first if type(first) is Symbol else next(x for x in rest if type(x) is Symbol)
         if function.__name__ == "where":
             return anchor._note("where", *args)
-        options = {k: v for k, v in (kwargs or {}).items() if (k, v) != ("inplace", False)}
+        options = dict(kwargs or {})
+        if options.get("inplace") is False:
+            del options["inplace"]
         return getattr(anchor._symbol(first), function.__name__)(*rest, **options)
 
     def __getattr__(self, name: str) -> Any:
@@ -91,29 +103,29 @@ class Symbol:
     def __bool__(self) -> bool:
         raise TypeError("a Python branch on a tensor (use torch.where)")
 
-    sub = __sub__ = partialmethod(_apply, "sub")
-    mul = __mul__ = __rmul__ = __and__ = partialmethod(_apply, "mul")
-    div = __truediv__ = partialmethod(_apply, "div")
-    __rsub__, __rtruediv__ = partialmethod(_reflect, "sub"), partialmethod(_reflect, "div")
-    lt = __lt__ = partialmethod(_apply, "less")
-    le = __le__ = partialmethod(_apply, "at_most")
-    gt = __gt__ = partialmethod(_reflect, "less")
-    ge = __ge__ = partialmethod(_reflect, "at_most")
-    abs = __abs__ = partialmethod(_apply, "abs")
-    sigmoid, tanh = partialmethod(_apply, "sigmoid"), partialmethod(_apply, "tanh")
-    exp, log = partialmethod(_apply, "exp"), partialmethod(_apply, "log")
-    sqrt = partialmethod(_apply, "sqrt")
+    sub = __sub__ = _binary("sub")
+    mul = __mul__ = __rmul__ = __and__ = _binary("mul")
+    div = __truediv__ = _binary("div")
+    __rsub__, __rtruediv__ = _reflected("sub"), _reflected("div")
+    lt = __lt__ = _binary("less")
+    le = __le__ = _binary("at_most")
+    gt = __gt__ = _reflected("less")
+    ge = __ge__ = _reflected("at_most")
+    abs = __abs__ = _unary("abs")
+    sigmoid, tanh = _unary("sigmoid"), _unary("tanh")
+    exp, log, sqrt = _unary("exp"), _unary("log"), _unary("sqrt")
+    _sum = _binary("add")
 
     def add(self, other: Any) -> "Symbol":
-        if {self._operation, self._symbol(other)._operation} <= {"less", "at_most"}:
+        if self._operation in COMPARISONS and self._symbol(other)._operation in COMPARISONS:
             return self | other  # as torch adds booleans
-        return self._apply("add", other)
+        return self._sum(other)
 
     def neg(self) -> "Symbol":
-        return self._apply("mul", -1)
+        return self * -1
 
     def pow(self, exponent: Any) -> "Symbol":
-        if isinstance(exponent, Symbol) or abs(exponent) not in (0.5, *range(1, 9)):
+        if isinstance(exponent, Symbol) or abs(exponent) not in (0.5, 1, 2, 3, 4, 5, 6, 7, 8):
             raise TypeError("a power other than ±0.5 or a whole number up to ±8")
         power = self.sqrt() if abs(exponent) == 0.5 else reduce(mul, [self] * int(abs(exponent)))
         return power if exponent > 0 else 1 / power
@@ -130,7 +142,7 @@ class Symbol:
         return self <= 0
 
     def __or__(self, other: Any) -> "Symbol":
-        return self._apply("add", other) > 0
+        return self._sum(other) > 0
 
     def square(self) -> "Symbol":
         return self * self
@@ -165,19 +177,22 @@ class Symbol:
         return self._symbol(1)
 
 
-def programs(equations: Equations) -> Programs | str:
-    """The cell's instructions, or what it uses that cannot be compiled."""
-    states = (*equations.states, *equations.previous)
-    kept = tuple(name for name in equations.remembered if name not in states)
+def record(equations: Equations) -> tuple[Program, Program] | str:
+    """What `step` and `step_backward` compute now, or what they use that cannot be compiled."""
+    try:
+        forward = _record(equations.forward, equations.arguments, equations.stored)
+        backward = _record(equations.backward, equations.backward_arguments, equations.arguments)
+    except Exception as error:  # whatever the cell's own code raises on meeting a symbol
+        return str(error)
+    return forward, backward
+
+
+def programs(equations: Equations, forward: Program, backward: Program) -> Programs:
+    kept = equations.stored[len(equations.states) :]
     separate = [place for place, gate in enumerate(equations.gates) if gate in equations.separate]
     shared = [place for place in range(len(equations.gates)) if place not in separate]
     slots = [equations.input_terms[gate] for gate in separate + shared]
     slots += [equations.recurrent_terms[gate] for gate in separate]
-    try:
-        forward = _record(equations.forward, equations.arguments, (*equations.states, *kept))
-        backward = _record(equations.backward, equations.backward_arguments, equations.arguments)
-    except Exception as error:  # whatever the cell's own code raises on meeting a symbol
-        return str(error)
     return Programs(
         forward, backward, tuple(equations.states), equations.previous, equations.incoming,
         tuple(equations.parameters), equations.input_terms, equations.recurrent_terms,
@@ -191,7 +206,7 @@ def _record(
     results: Sequence[str],
 ) -> Program:
     tape: dict[tuple[Any, ...], int] = {}
-    symbols = {name: Symbol(tape, "input", name) for name in inputs}
+    symbols = {name: Symbol(tape, ("input", name)) for name in inputs}
     known = symbols | function(symbols)
-    places = tuple((name, known[name]._place) for name in results)
+    places = tuple([(name, known[name]._place) for name in results])
     return Program(tuple(tape), places)

@@ -2,10 +2,11 @@
 
 from array import array
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from handgrad.models.recurrent.engines.cpu import cell, matrices, team
@@ -20,16 +21,19 @@ _ONES = {8 * one.itemsize: one for one in (np.ones(1, np.float32), np.ones(1, np
 
 def forward(job: Job, operands: Operands, keep: bool) -> Outcome:
     x, initial, sizes = operands.x, operands.initial, _sizes(job, operands)
-    place, _ = _prepared(job.programs, sizes, job.threads, False, keep, False)
+    threads = torch.get_num_threads()
+    place, _ = _prepared(job.programs, sizes, threads, False, keep, False)
     records = workspace(x, place.records_size)
     output = fresh(x, sizes.rows, sizes.h_size)
     final = tuple([x.new_empty(state.shape) for state in initial])
     traced = _for_trace(job, operands)
     tensors = (*operands[:6], records, None, None, *operands.per_unit, *initial, *final, *traced)
-    _run(job, sizes, False, keep, output, tensors)
+    _run(job, sizes, threads, False, keep, output, tensors)
     if job.recorder:
         job.recorder.forward(job, operands, traced)
-    return Outcome(output, final, (records,))
+    # The threads decide the order of the records. So their number is kept in a tensor as well:
+    # activation checkpointing makes all kept tensors anew, perhaps on other threads.
+    return Outcome(output, final, (records, _as_tensor(threads)))
 
 
 def backward(
@@ -43,8 +47,8 @@ def backward(
     x, W_ih, W_hh, b_ih, _, W_hr, per_unit, initial = operands
     if any(W is not None and W.dtype != kept[0].dtype for W in operands.flat()):
         raise RuntimeError("a weight's dtype changed between the forward and the backward pass")
-    sizes = _sizes(job, operands)
-    place, _ = _prepared(job.programs, sizes, job.threads, True, x_needs_gradient, False)
+    sizes, threads = _sizes(job, operands), int(kept[1])
+    place, _ = _prepared(job.programs, sizes, threads, True, x_needs_gradient, False)
     if d_output is not None and d_output.stride(1) != 1:
         one_for_all = d_output.stride(0) == 0  # as the gradient of a sum is
         d_output = (
@@ -55,7 +59,7 @@ def backward(
     d_initial = tuple([x.new_empty(state.shape) for state in initial])
     incoming = _for_trace(job, operands)
     tensors = (*operands[:6], kept[0], dx, flat, *per_unit, *d_final, *d_initial, *incoming)
-    _run(job, sizes, True, x_needs_gradient, d_output, tensors)
+    _run(job, sizes, threads, True, x_needs_gradient, d_output, tensors)
     if job.recorder:
         job.recorder.backward(incoming)
 
@@ -74,6 +78,12 @@ def backward(
         tuple([part(p, place.d_per_unit_at + k * sizes.hidden) for k, p in enumerate(per_unit)]),
         d_initial,
     )
+
+
+@cache
+@torch.inference_mode(False)
+def _as_tensor(number: int) -> Tensor:
+    return torch.tensor(number, device="cpu")
 
 
 def _for_trace(job: Job, operands: Operands) -> list[Any]:
@@ -104,6 +114,7 @@ def _prepared(
 def _run(
     job: Job,
     sizes: Sizes,
+    threads: int,
     is_backward: bool,
     keep: bool,
     output: Tensor | None,
@@ -116,7 +127,7 @@ def _run(
     addresses = [0 if tensor is None else tensor.data_ptr() // size for tensor in dense]
     rows = (0, 0) if output is None else (output.data_ptr() // size, output.stride(0))
     for alone in (False, True):  # again alone, if OpenMP would not start a whole team
-        place, start = _prepared(job.programs, sizes, job.threads, is_backward, keep, alone)
+        place, start = _prepared(job.programs, sizes, threads, is_backward, keep, alone)
         team_size = place.groups * place.slices
         scratch = workspace(tensors[0], team_size * place.scratch_size)  # type: ignore[arg-type]
         plan = array("q", start)

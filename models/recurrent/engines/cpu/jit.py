@@ -35,12 +35,25 @@ def compiled(function: Any, key: object = None, announce: str | None = None) -> 
     covers every file here, the processor, and `key`: whatever else the code depends on.
     """
     function.__qualname__ = f"{function.__name__}_{digest(key):x}"
+    kernel = _uncompiled(function, announce)
+    with suppress(RuntimeError):  # raised when there is no folder to write to
+        kernel.enable_caching()
+    try:
+        kernel.compile()
+    except Exception:  # a damaged cache can raise anything; any other error will come again
+        with suppress(OSError):
+            kernel._cache.flush()
+        kernel = _uncompiled(function, announce)
+        kernel.compile()
+    _LOADED.append(kernel)
+    return kernel.address
+
+
+def _uncompiled(function: Any, announce: str | None) -> CFunc:
     signature = sigutils.normalize_signature(
         types.void(*[types.int64] * function.__code__.co_argcount)
     )
     kernel = CFunc(function, signature, locals={}, options=OPTIONS)
-    with suppress(RuntimeError):  # raised when there is no folder to write to
-        kernel.enable_caching()
     build = kernel._compile_uncached
 
     def announced() -> Any:
@@ -49,9 +62,7 @@ def compiled(function: Any, key: object = None, announce: str | None = None) -> 
 
     if announce:
         kernel._compile_uncached = announced
-    kernel.compile()
-    _LOADED.append(kernel)
-    return kernel.address
+    return kernel
 
 
 def emitted(emit: Callable[..., Any]) -> Any:

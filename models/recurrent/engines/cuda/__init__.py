@@ -120,7 +120,7 @@ def _backward_loop(
 
 def _in_product_dtype(job: Job, operands: Operands) -> Operands:
     for_products = operands._replace(per_unit=(), initial=operands.initial[:1])
-    return for_products.map(lambda tensor: tensor.detach().to(job.dtype).contiguous())
+    return for_products.map(lambda tensor: tensor.detach().to(job.dtype).contiguous().resolve_neg())
 
 
 def _vectors(operands: Operands) -> Tensor:
