@@ -18,7 +18,7 @@ from handgrad.checks.first_difference import Difference, first_difference
 from handgrad.checks.options import Options
 from handgrad.checks.subject import Subject, Trial, errors
 from handgrad.errors import UserError, unknown
-from handgrad.models.building import import_class
+from handgrad.models.importing import import_class
 from handgrad.models.recurrent import engines
 from handgrad.models.recurrent.module import RecurrentModule
 
@@ -39,10 +39,22 @@ class Comparison:
     seconds: float  # forward and backward
     reference_seconds: float | None
     first_difference: Difference | None
+    not_compared: str | None  # why torch.nn is not the reference
 
     @property
-    def ok(self) -> bool:
-        return self.first_difference is None
+    def ok(self) -> bool | None:
+        """Whether it equals torch.nn. None if its gradients are right, and that is all we know."""
+        if self.first_difference is not None:
+            return False
+        return None if self.not_compared else True
+
+    @property
+    def verdict(self) -> str:
+        if self.first_difference is not None:
+            return f"first differs in {self.first_difference}"
+        if self.not_compared:
+            return "gradients right; not compared with torch.nn"
+        return "equal to torch.nn"
 
 
 def find(name: str) -> type[nn.Module] | None:
@@ -122,7 +134,7 @@ def _measure(name: str, engine: str | None, subject: Subject, options: Options) 
         difference = Difference(f"{worst}, against finite differences", None, slopes[worst])
     return Comparison(
         name, engine, label, _by_kind(found), _by_kind(slopes), tolerance,
-        _seconds(ours), reference_seconds, difference,
+        _seconds(ours), reference_seconds, difference, subject.no_twin,
     )  # fmt: skip
 
 

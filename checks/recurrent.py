@@ -1,8 +1,10 @@
 """Recurrent layers and cells, handgrad's or anyone's, each beside its torch.nn twin."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -11,8 +13,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from handgrad import models
 from handgrad.checks.options import Options
-from handgrad.checks.subject import Subject, Tensors
+from handgrad.checks.subject import Subject, Tensors, errors
 from handgrad.errors import UserError
+from handgrad.models.recurrent.conversion import OURS
 from handgrad.models.recurrent.module import RecurrentModule
 
 CLASSES: dict[str, type[nn.Module]] = {
@@ -29,19 +32,21 @@ TWINS = {"lstm": (nn.LSTM, nn.LSTMCell), "gru": (nn.GRU, nn.GRUCell), "rnn": (nn
 
 def subject(kind: type[nn.Module], engine: str | None, options: Options) -> Subject:
     """`engine` is None for a class that is not built on handgrad's driver."""
-    is_cell = issubclass(kind, models.RecurrentCell | nn.RNNCellBase) or kind.__name__.endswith(
-        "Cell"
-    )
+    is_cell = issubclass(kind, nn.RNNCellBase) or kind.__name__.endswith("Cell")
     keywords = _keywords(kind, is_cell, options)
     own = keywords | {"engine": engine} if engine else keywords
     module = kind(options.input_size, options.hidden_size, **own)
     if isinstance(module, RecurrentModule):  # let a wrong derivative run, to see where it errs
         module.equations = replace(module.equations, guarded=False)
-    twin = _twin(module, is_cell, keywords, options)
+    twin, no_twin = _twin(module, is_cell, keywords, options)
+    if no_twin and options.against in TWINS:
+        raise UserError(f"{kind.__name__} was not compared with {options.against}: {no_twin}")
 
     x = torch.randn(options.steps, options.batch, options.input_size)
     lengths = torch.randint(1, options.steps + 1, (options.batch,)) if options.packed else None
     call: Any = _call_cell if is_cell else partial(_call_layer, options.batch_first, lengths)
+    if twin and isinstance(module, RecurrentModule) and not module.twin:
+        _order_gates_as(twin, module, partial(call, inputs={"input": x}))
     with torch.no_grad():
         final = call(twin or module, {"input": x})
     states = {
@@ -49,7 +54,7 @@ def subject(kind: type[nn.Module], engine: str | None, options: Options) -> Subj
         for name, s in final.items()
         if name != "output"
     }
-    return Subject(module, twin, {"input": x, **states}, call, timed=True)
+    return Subject(module, twin, {"input": x, **states}, call, timed=True, no_twin=no_twin)
 
 
 def _keywords(kind: type[nn.Module], is_cell: bool, options: Options) -> dict[str, Any]:
@@ -67,29 +72,52 @@ def _keywords(kind: type[nn.Module], is_cell: bool, options: Options) -> dict[st
 
 def _twin(
     module: nn.Module, is_cell: bool, keywords: dict[str, Any], options: Options
-) -> nn.Module | None:
-    """The torch.nn class asked for, or the one the module names, or the one its weights fit."""
-    if options.against == "none" or keywords.get("nonlinearity") == "identity":
-        return None
-    kinds: list[Any] = [
-        pair[is_cell] for name, pair in TWINS.items() if options.against in ("auto", name)
-    ]
-    if options.against == "auto" and isinstance(module, RecurrentModule):
-        kinds = [module.twin] if module.twin else []
+) -> tuple[nn.Module | None, str | None]:
+    """The torch.nn class that the weights fit, with those weights, or else why there is none."""
+    if options.against == "none":
+        return None, "--against none was given"
+    if keywords.get("nonlinearity") == "identity":
+        return None, "torch.nn has no RNN without an activation"
+    names = TWINS if options.against == "auto" else [options.against]
     problem = ""
-    for kind in kinds:
+    for name in names:
+        kind = TWINS[name][is_cell]
+        states = OURS[kind].equations.states
+        if isinstance(module, RecurrentModule) and len(module.equations.states) != len(states):
+            problem = f"its states do not fit ({', '.join(states)})"
+            continue
         try:
             twin = kind(options.input_size, options.hidden_size, **keywords)
             twin.load_state_dict(module.state_dict())
         except (RuntimeError, TypeError, ValueError) as error:
-            problem = " ".join(str(error).split())
+            problem = f"its weights do not fit: {' '.join(str(error).split())}"
         else:
-            return twin
-    if options.against != "auto":
-        raise UserError(
-            f"{type(module).__name__}'s weights do not fit --against {options.against}: {problem}"
+            return twin, None
+    if options.against == "auto":
+        problem = (
+            "nn.LSTM, nn.GRU and nn.RNN have other states, or other names or shapes of weights"
         )
-    return None
+    return None, problem
+
+
+@torch.no_grad()
+def _order_gates_as(
+    twin: nn.Module, module: RecurrentModule, run: Callable[[nn.Module], Tensors]
+) -> None:
+    """A cell may list its gates in any order. The weights are random, so they need not move."""
+    equations, torchs = module.equations, OURS[type(twin)].equations.gates
+    engine, module.engine = module.engine, "autograd"
+
+    def error(gates: tuple[str, ...]) -> float:
+        module.equations = replace(equations, gates=gates)
+        torch.default_generator.manual_seed(0)  # the same dropout masks for both
+        ours = run(module)["output"]
+        torch.default_generator.manual_seed(0)
+        return errors(ours, run(twin)["output"]).mean().item()
+
+    same_names = set(equations.gates) == set(torchs)
+    best = torchs if same_names else min(permutations(equations.gates), key=error)
+    module.equations, module.engine = replace(equations, gates=best), engine
 
 
 def _given_state(inputs: Tensors) -> tuple[Any, ...]:

@@ -17,6 +17,7 @@ class Subject:
     inputs: Tensors  # "input", and for a recurrent module "initial h", "initial c", ...
     call: Callable[[nn.Module, Tensors], Tensors]  # gives "output", and "final h", ...
     timed: bool = False  # whether "input" and "output" are (time, batch, features)
+    no_twin: str | None = None  # why there is none
 
     def move(self, device: torch.device, dtype: torch.dtype) -> None:
         for module in filter(None, (self.module, self.twin)):

@@ -51,6 +51,7 @@ def run(words: list[str]) -> None:
         for name in names or comparison.NAMES
         for engine in comparison.engines_of(name, engines, options)
     ]
+    wrong = [result for result in results if result.first_difference]
     if wants_json:
         print(as_json([_plain(result) for result in results]))
     else:
@@ -60,13 +61,18 @@ def run(words: list[str]) -> None:
         rows = [row for result in results for row in _rows(result, comparison.KINDS)]
         header = ["layer", "engine", "against", *comparison.KINDS, "ms", "its ms", ""]
         print_table(header, rows, text_columns=3)
-        for name in dict.fromkeys(r.name for r in results if r.reference != "torch.nn"):
-            print(f"{name}: no torch.nn class has its weights, so only its gradients are checked")
-    if wrong := [result for result in results if not result.ok]:
+        failed = {result.name for result in wrong}
+        for result in {r.name: r for r in results if r.not_compared}.values():
+            verdict = "not compared with torch.nn" if result.name in failed else result.verdict
+            print(f"{result.name}: {verdict} ({result.not_compared})")
+    if wrong:
         for result in wrong:
             who = f"{result.name} ({result.engine})" if result.engine else result.name
-            print(f"{who} first differs in {result.first_difference}", file=sys.stderr)
-        raise UserError(f"{len(wrong)} of {len(results)} comparisons found a mismatch")
+            print(f"{who} {result.verdict}", file=sys.stderr)
+        advice = ""
+        if any(r.reference == "torch.nn" and r.name not in comparison.NAMES for r in wrong):
+            advice = "; for a cell that is meant to differ from torch.nn's, add --against none"
+        raise UserError(f"{len(wrong)} of {len(results)} comparisons found a mismatch{advice}")
 
 
 def _rows(result: "Comparison", kinds: tuple[str, ...]) -> list[list[str]]:
@@ -78,7 +84,8 @@ def _rows(result: "Comparison", kinds: tuple[str, ...]) -> list[list[str]]:
         ("finite diff.", result.finite_difference_errors, TOLERANCE),
     ):
         if label:
-            verdict = "ok" if all(error <= limit for error in errors.values()) else "MISMATCH"
+            passed = "gradients right" if result.not_compared else "ok"
+            verdict = passed if all(error <= limit for error in errors.values()) else "MISMATCH"
             cells = [f"{errors[kind]:.0e}" if kind in errors else "" for kind in kinds]
             rows.append(["", "", label, *cells, "", "", verdict])
     times = [f"{1e3 * s:.2f}" if s else "" for s in (result.seconds, result.reference_seconds)]
@@ -88,7 +95,11 @@ def _rows(result: "Comparison", kinds: tuple[str, ...]) -> list[list[str]]:
 
 def _plain(result: "Comparison") -> Any:
     difference = result.first_difference and result.first_difference._asdict()
-    return asdict(result) | {"first_difference": difference, "ok": result.ok}
+    return asdict(result) | {
+        "first_difference": difference,
+        "ok": result.ok,
+        "verdict": result.verdict,
+    }
 
 
 if __name__ == "__main__":

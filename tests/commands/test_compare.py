@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch import nn, tanh
 
-from handgrad.models import GRU, LSTM, PeepholeLSTM, layers
-from handgrad.models.layers import activations
+from handgrad.models import GRU, LSTM, PeepholeLSTM, RecurrentLayer, layers
 from handgrad.models.recurrent import gru, lstm, peephole
 from support import NAMED
 
@@ -81,13 +80,13 @@ class Truncated(StudentRNN):
 def results(handgrad, *words):
     outcome = handgrad("compare", "--json", *words)
     found = json.loads(outcome.out)
-    assert outcome.failed == (not all(result["ok"] for result in found))
+    assert outcome.failed == any(result["ok"] is False for result in found)
     return found
 
 
 def test_every_built_in_layer_passes(handgrad):
     found = results(handgrad, "--steps", "5")
-    assert all(result["ok"] for result in found)
+    assert {r["name"] for r in found if r["ok"] is not True} == {"peephole_lstm"}
     assert {r["engine"] for r in found if r["name"] == "lstm"} == set(NAMED)
     assert {"conv", "batch_norm", "cross_entropy", "gru_cell"} < {r["name"] for r in found}
     assert len(found[0]["errors"]) == 5
@@ -145,13 +144,13 @@ def test_kinks_raise_no_false_alarm(handgrad, words):
 def test_finite_differences_alone_catch_a_wrong_gradient(handgrad):
     names = (f"{__name__}.StudentRNN", f"{__name__}.Truncated")
     right, wrong = results(handgrad, *names, "--against", "none")
-    assert right["ok"]
+    assert right["verdict"] == "gradients right; not compared with torch.nn"
     assert "finite differences" in wrong["first_difference"]["tensor"]
 
 
 def test_a_fault_in_a_feed_forward_derivative(handgrad, monkeypatch):
-    slip = replace(activations.SIGMOID, backward=lambda da, a: (da * a,))
-    monkeypatch.setattr(layers.activations, "SIGMOID", slip)
+    slip = replace(layers.Sigmoid.operation, backward=lambda da, a: (da * a,))
+    monkeypatch.setattr(layers.Sigmoid, "operation", slip)
     outcome = handgrad("compare", "sigmoid")
     assert outcome.failed
     assert "MISMATCH" in outcome.out
@@ -162,3 +161,60 @@ def test_a_class_in_the_current_folder(handgrad, tmp_path):
     (tmp_path / "homework.py").write_text("import torch\nclass Mine(torch.nn.GRUCell): pass\n")
     (result,) = results(handgrad, "homework.py:Mine")
     assert (result["ok"], result["reference"]) == (True, "torch.nn")
+
+
+class NoMemory(nn.Module):
+    def __init__(self, input_size, hidden_size):
+        super().__init__()
+        self.projection = nn.Linear(input_size, hidden_size)
+
+    def forward(self, x, state=None):
+        output = self.projection(x)
+        return output, output[-1:]
+
+
+@pytest.mark.parametrize("name", [f"{__name__}:NoMemory", "peephole_lstm"])
+def test_what_was_not_compared_never_reads_as_equal(handgrad, name):
+    outcome = handgrad("compare", name)
+    assert not outcome.failed
+    assert "gradients right; not compared with torch.nn" in outcome.out
+    assert "ok" not in outcome.out.split()
+    assert {result["ok"] for result in results(handgrad, name)} == {None}
+    assert handgrad("compare", name, "--against", "lstm").failed
+
+
+def test_an_rnn_without_activation_is_not_passed_as_torchs(handgrad):
+    assert handgrad("compare", "rnn", "--nonlinearity", "identity", "--against", "rnn").failed
+
+
+def own_lstm(step, gates):
+    equations = replace(
+        LSTM.equations,
+        step=step,
+        step_backward=None,
+        gates=gates,
+        forget_gate=None,
+        input_gate=None,
+    )
+    return type("Own", (RecurrentLayer,), {"equations": equations})
+
+
+def sigmoid_candidate(a_i, a_f, a_g, a_o, c_prev):
+    i, f, g, o = (a.sigmoid() for a in (a_i, a_f, a_g, a_o))
+    c = f * c_prev + i * g
+    return i, f, g, o, c, o * tanh(c)
+
+
+WrongCandidate = own_lstm(sigmoid_candidate, "ifgo")
+ForgetFirst = own_lstm(lstm.step, "figo")
+OtherNames = own_lstm(
+    lambda a_w, a_k, a_n, a_s, c_prev: lstm.step(a_w, a_k, a_n, a_s, c_prev), "snkw"
+)
+
+
+def test_own_equations_with_torchs_weights_are_compared_with_torch(handgrad):
+    (wrong,) = results(handgrad, f"{__name__}:WrongCandidate")
+    assert (wrong["ok"], wrong["first_difference"]["tensor"]) == (False, "g of l0")
+    for name in ("ForgetFirst", "OtherNames"):
+        (right,) = results(handgrad, f"{__name__}:{name}", "--steps", "4")
+        assert (right["ok"], right["reference"]) == (True, "torch.nn")
