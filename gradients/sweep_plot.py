@@ -28,14 +28,16 @@ def draw(rows: Sequence[Row], metrics: Sequence[str], title: str) -> Figure:
     every = figure.subplots(1, panels, squeeze=False)[0]
     for axes, metric in zip(every, metrics, strict=False):
         values = [np.array([run.get(metric) for run in row.runs], float) for row in rows]
+        means = np.array([seeds.mean() for seeds in values])  # as in the table
         wide = _spans_decades(np.concatenate(values))
         if wide:  # by hand, since matplotlib's log axis fails on extreme ranges
             values = [np.log10(seeds.clip(1e-45)) for seeds in values]
+            means = np.log10(means.clip(1e-45))
         axes.set_title(f"log₁₀ of {metric}" if wide else metric, parse_math=False)
         if across:
-            _lines(axes, rows, values, across)
+            _lines(axes, rows, values, means, across)
         else:
-            _dots(axes, rows, values)
+            _dots(axes, rows, values, means)
         axes.grid(alpha=0.3)
     if panels > len(metrics):
         _curves(every[-1], rows)
@@ -63,26 +65,27 @@ def _spans_decades(values: np.ndarray) -> bool:
     return bool(positive.size and not (values < 0).any() and positive.max() > 100 * positive.min())
 
 
-def _dots(axes: Axes, rows: Sequence[Row], values: Sequence[np.ndarray]) -> None:
+def _dots(axes: Axes, rows: Sequence[Row], values: Sequence[np.ndarray], means: np.ndarray) -> None:
     for place, seeds in enumerate(values):
         axes.plot(seeds, [place] * len(seeds), "o", color=f"C{place}", alpha=0.6)
-        axes.plot(seeds.mean(), place, "|", color="black", markersize=16)
+        axes.plot(means[place], place, "|", color="black", markersize=16)
     axes.set_yticks(range(len(rows)), list(map(_label, rows)), parse_math=False)
     axes.set_ylim(len(rows) - 0.5, -0.5)
 
 
-def _lines(axes: Axes, rows: Sequence[Row], values: Sequence[np.ndarray], across: str) -> None:
-    groups: dict[str, list[tuple[float, np.ndarray]]] = {}
-    for row, seeds in zip(rows, values, strict=True):
-        groups.setdefault(_label(row, across), []).append((float(row.settings[across]), seeds))
-    for place, (label, points) in enumerate(groups.items()):
-        points.sort(key=lambda point: point[0])
-        axes.plot(
-            [x for x, _ in points], [s.mean() for _, s in points], color=f"C{place}", label=label
-        )
-        for x, seeds in points:
-            axes.plot([x] * len(seeds), seeds, "o", color=f"C{place}", alpha=0.4, markersize=4)
+def _lines(
+    axes: Axes, rows: Sequence[Row], values: Sequence[np.ndarray], means: np.ndarray, across: str
+) -> None:
     scale = np.array([float(row.settings[across]) for row in rows])
+    groups: dict[str, list[int]] = {}  # the rows of each line
+    for number, row in enumerate(rows):
+        groups.setdefault(_label(row, across), []).append(number)
+    for place, (label, members) in enumerate(groups.items()):
+        members.sort(key=lambda number: scale[number])
+        axes.plot(scale[members], means[members], color=f"C{place}", label=label)
+        for number in members:
+            x, seeds = scale[number], values[number]
+            axes.plot([x] * len(seeds), seeds, "o", color=f"C{place}", alpha=0.4, markersize=4)
     if scale.min() > 0 and scale.max() >= 50 * scale.min():
         axes.set_xscale("log")
     axes.set_xlabel(across, parse_math=False)

@@ -35,10 +35,12 @@ def run(words: list[str]) -> None:
     }
     if not options.no_onnx:
         contents["model.onnx"] = export.onnx_file(twin, model, form)
-    for name in contents if options.output else ():
+    for name in [*contents, "model.onnx"] if options.output else ():
         if (folder / name).exists():
             raise UserError(f"{folder / name} exists: choose another --output")
     print(twin, end="\n\n")
+    if export.remove_outdated_onnx(folder, contents["state_dict.pt"][0]) and options.no_onnx:
+        print(f"{folder / 'model.onnx'}: removed, since it held other weights")
     for name, (content, remark) in contents.items():
         with files.replacing(folder / name) as file:
             file.write(content)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -62,9 +63,9 @@ def execute(job: Job) -> None:
 
 
 def _train(job: Job, held: ExitStack) -> None:
-    from handgrad.models.recurrent.marks import require_same_cells
-    from handgrad.storage.resuming import starting_point
+    from handgrad.storage.resuming import mend_best, starting_point
     from handgrad.training import team
+    from handgrad.training.assembly import edits_that_run
     from handgrad.training.run import Run
 
     config = job.config
@@ -83,7 +84,7 @@ def _train(job: Job, held: ExitStack) -> None:
     folder = folder or team.first(hold)
     point = team.first(lambda: starting_point(folder, asdict(config), run.data.fingerprint))
     if point:
-        require_same_cells(run.task.model, point["cells"], folder)
+        run.require_same_code(point)
     if team.first(lambda: _is_finished(folder, config)):
         print(
             f"{folder} has finished"
@@ -92,17 +93,19 @@ def _train(job: Job, held: ExitStack) -> None:
         _print_results(team.first(lambda: files.read_json(folder / files.METRICS)))
         return
 
+    if point:
+        point = team.first(partial(mend_best, point))
     what = f"{config.model['name']} ({run.parameters:,} parameters) on {config.data['name']}"
     device = run.accelerator + (f" × {team.size()}" if team.size() > 1 else "")
     print(f"Training {what}, device {device}, in {folder}")
     if point:
-        print(f"Going on from step {point['global_step']:,}")
+        print(f"Going on from step {point.content['global_step']:,}")
     elif job.folder and job.swept is None:
         print("Nothing was saved yet: starting at step 0")
-    print_notes(run.data.notes, sys.stdout)
+    print_notes([*run.data.notes, *edits_that_run(run.task)], sys.stdout)
     reuse_memory()
     try:
-        metrics = run.fit(folder, job.swept or (), point)
+        metrics = run.fit(folder, job.swept or (), point.content if point else None)
     except UserError:
         if run.findings:
             print_findings(run.findings, config.gradients.enabled)

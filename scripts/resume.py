@@ -24,7 +24,7 @@ def run(words: list[str]) -> None:
         name = config.model["name"] + ""
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder / files.CONFIG} is damaged: {error!r}") from error
-    from handgrad.models.building import trusted_folders
+    from handgrad.models.importing import trusted_folders
 
     start(Job(config, folder, trusted_folders(name, options.trust)))
 

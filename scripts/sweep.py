@@ -59,7 +59,7 @@ class Sweep:
         _first(lambda: print(f"\nJob {entry.number}: {entry.label}", flush=True))
         try:
             config = checked(settings)
-            entry.key = sweeps.key_of(asdict(config))
+            entry.key = sweeps.key_of(asdict(config), _source_digests(config.model["name"]))
             folder = _first(lambda: sweeps.enter(sweep, entry))
             apart = "Basic" not in hydra.launcher._target_  # a crash would end all of joblib's jobs
             start(Job(config, folder, config_folders(), list(swept)), apart)
@@ -101,6 +101,7 @@ class Sweep:
         if not (self.folder and self.leads):
             return []
         if rows := sweeps.collect(self.folder, self.token):
+            sweeps.write_results(self.folder, sweeps.collect_all(self.folder, self.token))
             report(self.folder, rows)
             point_to("Sweep", self.folder)
         elif {path.name for path in self.folder.iterdir()} <= {sweeps.SWEEP, folders.LOCK}:
@@ -108,6 +109,15 @@ class Sweep:
                 path.unlink()
             self.folder.rmdir()
         return [error for row in rows for error in row.errors]
+
+
+def _source_digests(model: str) -> dict[str, str]:
+    if ":" not in model:  # a built-in one, for which torch need not be imported yet
+        return {}
+    from handgrad.models.building import source_of
+    from handgrad.models.source_digest import source_digests
+
+    return source_digests(source_of(model, config_folders()), model.partition(":")[2])
 
 
 def _first(work: Callable[[], T]) -> T:

@@ -9,7 +9,6 @@ from handgrad.storage import files, sweeps
 
 
 def report(sweep: Path, rows: list[sweeps.Row]) -> None:
-    sweeps.write_results(sweep, rows)
     names = sweeps.metric_names(rows)
     config = sweeps.first_config(rows)
     asked = config.get("show", [])

@@ -1,6 +1,9 @@
 """Reads checkpoints. They hold plain data alone, so opening one runs nobody's code."""
 
+import io
 import pickle
+import shlex
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +14,14 @@ import torch
 from torch import nn
 
 from handgrad.errors import UserError
-from handgrad.models.building import build_model, trusted_folders
-from handgrad.models.recurrent.marks import require_same_cells
-from handgrad.storage.files import CHECKPOINTS
+from handgrad.models.building import build_model, source_of
+from handgrad.models.fingerprint import Fingerprint
+from handgrad.models.importing import trusted_folders
+from handgrad.storage.files import CHECKPOINTS, SOURCE, replacing
+from handgrad.storage.migration import from_format_1
 from handgrad.storage.preparation import Preparation, restore
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -29,13 +34,29 @@ class Checkpoint:
     def config(self) -> dict[str, Any]:
         return self.content["config"]
 
+    def require_same_code(self, now: Fingerprint) -> None:
+        name, then = self.config["model"]["name"], Fingerprint(**self.content["code"])
+        run = self.path.parent.parent if self.path.parent.name == CHECKPOINTS else self.path
+        if now.source and not then.source:
+            print(f"{run} is too old to tell whether {name} has been edited", file=sys.stderr)
+        if edited := now.change_since(then):
+            fixes = ["undo the edit", "or train in a new run_dir"]
+            module = run / SOURCE / name.partition(":")[0].replace(".", "/")
+            for copy in (module.with_suffix(".py"), module / "__init__.py"):
+                if now.source != then.source and copy.exists():
+                    fixes.insert(1, f"use the run's own copy with --trust {shlex.quote(str(copy))}")
+            raise UserError(f"{edited} {run} was trained with: {', '.join(fixes)}")
+
     def model(self, trust: Sequence[str]) -> nn.Module:
         """With its trained weights, in evaluation mode."""
         settings = self.config["model"]
         folders = trusted_folders(settings["name"], trust)
         with torch.random.fork_rng([]):
             model = build_model(settings, self.preparation.form, None, folders)
-        require_same_cells(model, self.content["cells"], self.path)
+        source = source_of(settings["name"], folders)
+        self.require_same_code(
+            Fingerprint.of(model, self.preparation.form, settings["name"], source)
+        )
         stored = self.content["state_dict"].items()
         weights = {k.removeprefix("model."): v for k, v in stored if k.startswith("model.")}
         if any(tensor.dtype == torch.float64 for tensor in weights.values()):
@@ -48,6 +69,15 @@ class Checkpoint:
                 f"the weights in {self.path} do not fit {settings['name']}: {cause}"
             ) from error
         return model.eval()
+
+
+def write_checkpoint(content: dict[str, Any], *paths: Path) -> None:
+    """Lightning's own save may copy over the old file, and lose both."""
+    saved = io.BytesIO()  # torch.save reports a full disk as an unrelated RuntimeError
+    torch.save(content, saved)
+    for path in paths:
+        with replacing(path) as file:
+            file.write(saved.getbuffer())
 
 
 def read_checkpoint(run: str | Path) -> Checkpoint:
@@ -70,16 +100,20 @@ def read_checkpoint(run: str | Path) -> Checkpoint:
             f"{path} holds more than plain data, and could run code: not opened"
         ) from error
     except (BadZipFile, RuntimeError, EOFError) as error:
-        raise UserError(f"{path} is truncated or damaged") from error
+        other = path.with_name("last.ckpt")
+        fix = f": name {other} instead" if path.name == "best.ckpt" else ""
+        raise UserError(f"{path} is truncated or damaged{fix if other.exists() else ''}") from error
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     if not isinstance(content, dict) or "format_version" not in content:
         raise UserError(f"{path} is not a checkpoint of `handgrad train`")
-    if content["format_version"] != FORMAT_VERSION:
+    if content["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise UserError(
             f"{path} has format {content['format_version']}, from a later handgrad: upgrade"
         )
     try:
+        if content["format_version"] == 1:
+            content = from_format_1(content)
         return Checkpoint(path, content, restore(content["preparation"]))
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged: its preparation cannot be read") from error

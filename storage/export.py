@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,18 @@ def weights_file(twin: nn.Module) -> bytes:
     content = io.BytesIO()
     torch.save({name: tensor.contiguous() for name, tensor in twin.state_dict().items()}, content)
     return content.getvalue()
+
+
+def remove_outdated_onnx(folder: Path, weights: bytes) -> bool:
+    """Whether an earlier export, of other weights, had left an ONNX file."""
+    onnx, earlier = folder / "model.onnx", folder / "state_dict.pt"
+    if not onnx.exists() or (earlier.exists() and earlier.read_bytes() == weights):
+        return False
+    try:
+        onnx.unlink()
+    except OSError as error:
+        raise UserError(f"cannot replace {onnx}: {error.strerror}") from error
+    return True
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ METRICS = "metrics.json"  # the results: there once the run has finished
 RECORD = "run.json"  # what ran: engine, device, versions, and a hash of the data
 HISTORY = "gradients{}.jsonl"  # what the gradient monitor measured, for each optimizer
 DIAGNOSIS = "diagnosis.json"
+SOURCE = "source"  # a copy of the files that hold the user's own model
 CHECKPOINTS = "checkpoints"
 
 

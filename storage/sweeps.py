@@ -1,19 +1,28 @@
 """A sweep's results: one row for each combination of settings, over its seeds."""
 
 import hashlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from math import isfinite, nan
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from handgrad.storage.files import METRICS, dotted, read_json, read_settings, write_json, write_text
+from handgrad.storage.files import (
+    METRICS,
+    RECORD,
+    dotted,
+    read_json,
+    read_settings,
+    write_json,
+    write_text,
+)
 from handgrad.storage.folders import safe_name
 from handgrad.storage.tables import as_csv
 
 SWEEP = "multirun.yaml"  # Hydra's record of the sweep
 JOB = "job.json"  # in each job's folder: its `Entry`
 RESULTS, PLOT = "results.csv", "results.png"
+NO_EFFECT = ("run_dir", "show", "trainer.checkpoint_minutes", "data.num_workers")
 
 
 @dataclass
@@ -38,7 +47,7 @@ class Entry:
     token: str  # of the command that last ran it
     number: int
     settings: dict[str, str]  # the swept ones
-    key: str | None = None  # a hash of all its settings
+    key: str | None = None  # a hash of all its settings, and of the user's own code
     error: str | None = None
 
     @property
@@ -46,9 +55,10 @@ class Entry:
         return ",".join(f"{key}={value}" for key, value in self.settings.items())
 
 
-def key_of(settings: dict[str, Any]) -> str:
-    same_run = ("run_dir", "show", "trainer.checkpoint_minutes", "data.num_workers")
-    deciding = sorted(item for item in dotted(settings).items() if item[0] not in same_run)
+def key_of(settings: dict[str, Any], source: dict[str, str]) -> str:
+    """`source` has the hashes of the user's own files, so an edited model gets new jobs."""
+    deciding = sorted(item for item in dotted(settings).items() if item[0] not in NO_EFFECT)
+    deciding += source.items()
     return hashlib.sha256(repr(deciding).encode()).hexdigest()[:12]
 
 
@@ -68,9 +78,59 @@ def enter(sweep: Path, entry: Entry) -> Path:
 
 
 def collect(sweep: Path, token: str) -> list[Row]:
-    jobs = [(Entry(**read_json(file)), file.parent) for file in sweep.glob(f"*/{JOB}")]
+    """The rows of one command's jobs."""
+    jobs = [(entry, run) for entry, run in _jobs(sweep) if entry.token == token]
+    versions: dict[str, set[str]] = {}  # a file may be edited while the sweep runs
+    for entry, run in jobs:
+        if code := _facts(run).get("code hash"):
+            versions.setdefault(repr(entry.settings | {"seed": ""}), set()).add(code)
+    if any(len(codes) > 1 for codes in versions.values()):
+        for entry, run in jobs:
+            entry.settings["code hash"] = _facts(run).get("code hash", "")
+    return _rows(jobs)
+
+
+def collect_all(sweep: Path, token: str) -> list[Row]:
+    """With the results of earlier commands first, and a column for whatever sets them apart."""
+    earlier, current = [], []
+    for entry, run in _jobs(sweep):
+        finished = (run / METRICS).exists()
+        if finished and (entry.token != token or entry.error):  # refused now, but done before
+            earlier.append((replace(entry, error=None), run))
+        if entry.token == token:
+            current.append((entry, run))
+    if not earlier:
+        return collect(sweep, token)
+    jobs = earlier + current
+    facts = [_facts(run) for _, run in jobs]
+    columns = dict.fromkeys(key for entry, _ in jobs for key in entry.settings)
+    known = [fact for fact in facts if fact]
+    for key in dict.fromkeys(key for fact in known for key in fact):
+        if len({fact.get(key) for fact in known}) > 1:
+            columns[key] = None
+    for (entry, _), fact in zip(jobs, facts, strict=True):
+        values = {key: fact.get(f"{key}.name", "") for key in columns} | entry.settings | fact
+        entry.settings = {key: values[key] for key in columns}
+    return _rows(jobs)
+
+
+def _jobs(sweep: Path) -> list[tuple[Entry, Path]]:
+    jobs = [(Entry(**read_json(file)), file.parent) for file in sorted(sweep.glob(f"*/{JOB}"))]
+    return sorted(jobs, key=lambda job: (job[0].token, job[0].number))
+
+
+def _facts(run: Path) -> dict[str, str]:
+    """All that decides a run's results. It is empty for a job that never began."""
+    if not (run / RECORD).exists():
+        return {}
+    record, settings = read_json(run / RECORD), dotted(read_settings(run))
+    facts = {key: str(value) for key, value in settings.items() if key not in (*NO_EFFECT, "name")}
+    return facts | {"data hash": record["fingerprint"][:8], "code hash": record.get("code", "")}
+
+
+def _rows(jobs: list[tuple[Entry, Path]]) -> list[Row]:
     rows: dict[tuple[tuple[str, str], ...], Row] = {}
-    for entry, run in sorted((j for j in jobs if j[0].token == token), key=lambda j: j[0].number):
+    for entry, run in jobs:
         settings = {key: value for key, value in entry.settings.items() if key != "seed"}
         row = rows.setdefault(tuple(settings.items()), Row(settings))
         if (run / METRICS).exists() and not entry.error:

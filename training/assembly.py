@@ -12,6 +12,8 @@ from handgrad.conf.schema import Config, TrainerConfig
 from handgrad.datamodules import DATA, Data
 from handgrad.errors import UserError
 from handgrad.models.building import build_model
+from handgrad.models.fingerprint import edited_layers
+from handgrad.models.layers.operation import Layer
 from handgrad.training.capacity import refuse_if_too_large
 from handgrad.training.classification import Classification
 from handgrad.training.language import LanguageModelling
@@ -62,7 +64,20 @@ def make_task(config: Config, data: Data, model: nn.Module) -> Task:
 
 
 def engines_used(model: nn.Module) -> str:
-    """The engine that ran the model's recurrent layers or, if it has none, its other layers."""
-    recurrent = [m for m in model.modules() if hasattr(m, "hidden_size") and hasattr(m, "bias")]
-    layers = recurrent or [m for m in model.modules() if hasattr(m, "engine_used")] or [model]
+    """The engines that ran the model's recurrent layers or, if it has none, its other layers."""
+    recurrent = [m for m in model.modules() if isinstance(m, nn.RNNBase | nn.RNNCellBase)]
+    others = [m for m in model.modules() if isinstance(m, Layer)]
+    layers: Sequence[nn.Module] = recurrent or others or [model]
     return ", ".join(dict.fromkeys(getattr(m, "engine_used", "torch") or "none" for m in layers))
+
+
+def edits_that_run(task: Task) -> list[str]:
+    """A line for each kind of layer whose written code has been edited, with what now runs."""
+    lines = []
+    for layer in task.modules():
+        if isinstance(layer, Layer) and (functions := edited_layers(layer)):
+            edited = " and ".join(f"{function}()" for function in functions)
+            backward = f"{layer.operation.written_backward.name}()"
+            gradient = backward if layer.engine_used == "manual" else "autograd"
+            lines.append(f"edited: {edited}; the written code runs, with gradients from {gradient}")
+    return list(dict.fromkeys(lines))

@@ -2,16 +2,24 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from time import time
 from typing import Any
 
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
-from torch.utils.tensorboard.summary import hparams
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard.summary import hparams, scalar
 
 from handgrad.conf.mistakes import all_keys
-from handgrad.storage.files import dotted
+from handgrad.storage.files import dotted, replacing
 
+# TensorBoard shows the first settings that it reads. So they have the first file, which a resumed
+# run replaces.
+SETTINGS_EVENTS = "events.out.tfevents.0.settings"
+RESULT_EVENTS = "events.out.tfevents.*.results"
 USUAL = ("model.name", "data.name", "optimizer.lr", "seed", "parameters")
 LEFT_OUT = ("name", "variants", "show", "run_dir", "data.root", "data.path")
 
@@ -47,8 +55,19 @@ class RunLogger(TensorBoardLogger):
         for column in content.experiment.hparam_infos:
             column.differs = column.name in first
         plugin.content = content.SerializeToString()
-        for summary in (experiment, session):
-            self.experiment.file_writer.add_summary(summary)
+        self._replace(SETTINGS_EVENTS, [experiment, session], step=0)
+
+    def log_results(self, results: Mapping[str, float], step: int) -> None:
+        """In a file of their own, so that a resumed run can take them back."""
+        newest = RESULT_EVENTS.replace("*", str(int(time()) + 1))  # files are read in name order
+        self._replace(newest, [scalar(tag, value) for tag, value in results.items()], step)
+
+    def _replace(self, name: str, summaries: Iterable[Summary], step: int) -> None:
+        events = [Event(wall_time=time(), file_version="brain.Event:2")]
+        events += [Event(wall_time=time(), step=step, summary=summary) for summary in summaries]
+        with replacing(Path(self.log_dir) / name) as file:
+            for event in events:
+                RecordWriter(file).write(event.SerializeToString())
 
 
 def columns(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from handgrad.conf.schema import Config
 from handgrad.errors import UserError
-from handgrad.models import RecurrentLayer, layers
+from handgrad.models import layers
 from handgrad.models.form import Form
 
 SIZE_KEYS = ("data.batch_size", "data.steps", "data.window", "data.size", "data.max_length")
@@ -30,7 +30,7 @@ def numbers_kept(model: nn.Module, form: Form) -> int:
     for first in convolutions[:1]:
         count += first.out_channels * form.input_size // first.in_channels // 2
     for layer in model.modules():
-        if isinstance(layer, RecurrentLayer | nn.RNNBase):
+        if isinstance(layer, nn.RNNBase):
             steps = form.input_shape[0] if form.vocabulary else form.input_size // layer.input_size
             rows = layer.get_parameter("weight_hh_l0").shape[0]  # gates × hidden
             count += steps * rows * layer.num_layers * (1 + layer.bidirectional)

@@ -1,6 +1,5 @@
 """best.ckpt and last.ckpt, with all that makes a resumed run equal an uninterrupted one."""
 
-import io
 import random
 import sys
 from pathlib import Path
@@ -14,7 +13,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from handgrad.conf.schema import TrainerConfig
-from handgrad.storage.files import replacing
+from handgrad.storage.checkpoint import write_checkpoint
 from handgrad.training import team
 from handgrad.training.signals import Signals
 
@@ -99,13 +98,9 @@ class Checkpoints(Checkpoint):
         checkpoint = trainer._checkpoint_connector.dump_checkpoint() | self.extras
 
         def write() -> None:
-            content = io.BytesIO()  # torch.save reports a full disk as an unrelated RuntimeError
-            torch.save(checkpoint, content)
             for logger in trainer.loggers:  # the curves must reach as far as the checkpoint
                 logger.experiment.flush()  # type: ignore[attr-defined]
-            for name in names:  # Lightning's own save may copy over the old file, and lose both
-                with replacing(self.folder / f"{name}.ckpt") as file:
-                    file.write(content.getbuffer())
+            write_checkpoint(checkpoint, *(self.folder / f"{name}.ckpt" for name in names))
 
         team.first(write)
         self._saved = monotonic()

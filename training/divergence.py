@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from handgrad.errors import UserError
 from handgrad.gradients.diagnosis import finding, non_finite_remedy
-from handgrad.models import RecurrentLayer
 from handgrad.storage.parts import Batch
 
 
@@ -59,7 +58,7 @@ class StopOnDivergence(Callback):
             self._stop("validation loss", trainer, task, self._x)
 
     def _stop(self, loss: str, trainer: Trainer, task: LightningModule, x: Batch) -> None:
-        recurrent = any(isinstance(m, RecurrentLayer | nn.RNNBase) for m in task.modules())
+        recurrent = any(isinstance(m, nn.RNNBase) for m in task.modules())
         with trainer.precision_plugin.forward_context():
             raise Diverged(loss, first_non_finite(task, x), trainer.global_step, self.lr, recurrent)
 

@@ -12,6 +12,7 @@ from handgrad.errors import UserError
 from handgrad.storage.checkpoint import read_checkpoint
 from handgrad.storage.trained import Trained
 from handgrad.training.assembly import choose_accelerator, load_data, make_task
+from handgrad.training.precision import any_cpu
 from handgrad.training.progress import EvaluationLines
 
 
@@ -42,5 +43,6 @@ def evaluate(
         enable_checkpointing=False,
         callbacks=[EvaluationLines()],
     )
-    (metrics,) = trainer.test(make_task(config, data, trained.model), data, verbose=False)
+    with any_cpu(config.trainer.precision):
+        (metrics,) = trainer.test(make_task(config, data, trained.model), data, verbose=False)
     return dict(metrics), trained.notes

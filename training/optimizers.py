@@ -4,6 +4,7 @@ from collections.abc import Callable
 from math import cos, pi
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
@@ -35,19 +36,42 @@ def make_optimizer(model: nn.Module, config: OptimizerConfig, **options: Any) ->
     ]
     kind = choose("optimizer", config.name, OPTIMIZERS)
     optimizer = kind(groups, lr=config.lr, momentum=config.momentum, **options)
+    optimizer.register_load_state_dict_post_hook(_lay_out_like_the_weights)
     if all(p.is_cpu for p in parameters):
         # A CUDA build of torch would look for a driver at every step: a tenth of a small step.
         vars(optimizer)["_accelerator_graph_capture_health_check"] = lambda: None
     return optimizer
 
 
-def make_schedule(optimizer: Optimizer, config: OptimizerConfig, steps: float) -> LambdaLR:
-    shape = choose("schedule", config.schedule, SCHEDULES)
-    warmup = int(config.warmup * steps) if config.warmup else 0
+def _lay_out_like_the_weights(optimizer: Optimizer) -> None:
+    """A fused optimizer pairs a weight with its moments by their places in memory.
 
-    def share(step: int) -> float:
-        if step < warmup:
-            return (step + 1) / (warmup + 1)
-        return shape(min((step - warmup) / (steps - warmup), 1))
+    A checkpoint keeps the order that its own run had, and the engine decides that order.
+    """
+    for parameter, state in optimizer.state.items():
+        for name, moment in state.items():
+            if torch.is_tensor(moment) and moment.dim() > 1:
+                state[name] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)
 
-    return LambdaLR(optimizer, share)
+
+class Schedule(LambdaLR):
+    """The configured warm-up and shape, over `steps` steps."""
+
+    def __init__(self, optimizer: Optimizer, config: OptimizerConfig, steps: float) -> None:
+        shape = choose("schedule", config.schedule, SCHEDULES)
+        warmup = int(config.warmup * steps) if config.warmup else 0
+
+        def share(step: int) -> float:
+            if step < warmup:
+                return (step + 1) / (warmup + 1)
+            return shape(min((step - warmup) / (steps - warmup), 1))
+
+        super().__init__(optimizer, share)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Only the step is taken over: a resumed run may have another rate or length."""
+        super().load_state_dict(state_dict | {"base_lrs": self.base_lrs})
+        for group, rate, share in zip(
+            self.optimizer.param_groups, self.base_lrs, self.lr_lambdas, strict=True
+        ):
+            group.update(lr=rate * share(self.last_epoch), initial_lr=rate)

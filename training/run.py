@@ -16,17 +16,19 @@ from handgrad.gradients import Finding, GradientMonitor
 from handgrad.gradients.diagnosis import with_one_remedy
 from handgrad.gradients.summary import summary
 from handgrad.gradients.watcher import name_filter
-from handgrad.models.recurrent.marks import marks
+from handgrad.models.building import source_of
+from handgrad.models.fingerprint import Fingerprint, edited_layers
 from handgrad.storage import files
-from handgrad.storage.checkpoint import FORMAT_VERSION, read_checkpoint
+from handgrad.storage.checkpoint import FORMAT_VERSION, Checkpoint, read_checkpoint
 from handgrad.storage.preparation import TextPreparation
 from handgrad.training import team
 from handgrad.training.assembly import assemble, choose_accelerator, engines_used
-from handgrad.training.board import RunLogger
+from handgrad.training.board import RESULT_EVENTS, RunLogger
 from handgrad.training.checkpoints import AlreadyRead, Checkpoints
 from handgrad.training.divergence import Diverged, StopOnDivergence
 from handgrad.training.filters import show_filters
 from handgrad.training.mistakes import show_mistakes
+from handgrad.training.precision import any_cpu
 from handgrad.training.progress import Stopwatch, progress
 from handgrad.training.samples import Samples
 from handgrad.training.signals import Signals
@@ -42,6 +44,10 @@ class Run:
         self.config = config
         self.accelerator = choose_accelerator(config.trainer)
         self.data, self.task = assemble(config, folders, self.accelerator)
+        self._source = source_of(config.model["name"], folders)
+        self._code = Fingerprint.of(
+            self.task.model, self.data.form, config.model["name"], self._source
+        )
         rising = {f"val/{name}": self.task.higher_is_better for name in self.task.metric_names}
         self._rising = choose(
             "trainer.monitor", config.trainer.monitor, {"val/loss": False} | rising
@@ -54,6 +60,14 @@ class Run:
             gradients.points, gradients.probes, gradients.include, verbose=False
         )
         self._stopwatch, self._signals = Stopwatch(), Signals()
+
+    def require_same_code(self, start: Checkpoint) -> None:
+        start.require_same_code(self._code)
+        if edited_layers(self.task.loss) != start.content["edited_loss"]:
+            raise UserError(
+                f"the loss has changed since {start.path} was written: "
+                "undo the edit, or train in a new run_dir"
+            )
 
     def fit(
         self, folder: Path, swept: Iterable[str] = (), start: dict[str, Any] | None = None
@@ -70,14 +84,16 @@ class Run:
             "format_version": FORMAT_VERSION,
             "config": settings,
             "fingerprint": self.data.fingerprint,
+            "preparation": self.data.preparation.plain(),
+            "code": asdict(self._code),
+            "edited_loss": edited_layers(self.task.loss),
         }
-        extras |= {"preparation": self.data.preparation.plain(), "cells": marks(self.task.model)}
         checkpoints = Checkpoints(
             folder / files.CHECKPOINTS, self.config.trainer, self._rising, extras, self._signals
         )
         trainer = self._trainer(logger, checkpoints, start)
 
-        with self._signals.deferred():
+        with self._signals.deferred(), any_cpu(self.config.trainer.precision):
             self._train(trainer, folder, start)
             training = checkpoints.latest | {"train/seconds": self._stopwatch.seconds}
             training["train/epochs"] = trainer.current_epoch
@@ -93,12 +109,12 @@ class Run:
 
             def publish() -> None:
                 step, data = trainer.global_step - 1, self.data
-                logger.log_metrics({tag: metrics[name] for name, tag in shown.items()}, step)
                 model, test = self.task.model.eval(), data.parts["test"]
                 if data.task == "classification":
                     show_mistakes(logger.experiment, model, data.preparation, test, step)
                 show_filters(logger.experiment, model, test, step)
                 logger.finalize("success")
+                logger.log_results({tag: metrics[name] for name, tag in shown.items()}, step)
                 files.write_json(folder / files.RECORD, self.record())
                 files.write_json(folder / files.METRICS, metrics)
 
@@ -106,8 +122,16 @@ class Run:
         return metrics
 
     def _begin(self, folder: Path, settings: dict[str, Any], fresh: bool) -> None:
-        for name in (files.METRICS, files.DIAGNOSIS, *[files.HISTORY.format("")] * fresh):
-            (folder / name).unlink(missing_ok=True)  # they would describe an earlier end
+        outdated = [folder / files.METRICS, folder / files.DIAGNOSIS, *folder.glob(RESULT_EVENTS)]
+        if fresh:
+            outdated.append(folder / files.HISTORY.format(""))
+        for path in outdated:
+            path.unlink(missing_ok=True)
+        for name, content in self._source.items():
+            copy = folder / files.SOURCE / name
+            if fresh or not copy.exists():
+                with files.replacing(copy) as file:
+                    file.write(content)
         files.write_yaml(folder / files.CONFIG, settings)
         files.write_json(folder / files.RECORD, self.record())
 
@@ -142,6 +166,8 @@ class Run:
             "seed": self.config.seed,
             "parameters": self.parameters,
             "fingerprint": self.data.fingerprint,
+            "code": self._code.short(),
+            "edited": list(edited_layers(self.task)),
             "versions": {name: version(name) for name in ("handgrad", "torch", "lightning")},
         }
 

@@ -16,7 +16,7 @@ from handgrad.errors import choose
 from handgrad.gradients.clipping import clip_by_norm_
 from handgrad.storage.parts import Batch
 from handgrad.training.metrics import MeanLoss
-from handgrad.training.optimizers import OPTIMIZERS, SCHEDULES, make_optimizer, make_schedule
+from handgrad.training.optimizers import OPTIMIZERS, SCHEDULES, Schedule, make_optimizer
 
 STAGES = ("train", "val", "test")
 
@@ -88,15 +88,6 @@ class Task(LightningModule):
         mine = loss * count * self.trainer.world_size / targets
         return mine - mine.detach() + total / targets
 
-    def on_train_start(self) -> None:
-        """A resumed run may have another rate or length than the one that its checkpoint had."""
-        schedule: Any = self.lr_schedulers()
-        schedule.base_lrs = [self.settings.lr] * len(schedule.base_lrs)
-        for group, share in zip(schedule.optimizer.param_groups, schedule.lr_lambdas, strict=True):
-            group.update(
-                lr=self.settings.lr * share(schedule.last_epoch), initial_lr=self.settings.lr
-            )
-
     def position(self) -> dict[str, Any]:
         """What this process needs to go on from the middle of an epoch."""
         within = not self.trainer.is_last_batch
@@ -117,6 +108,8 @@ class Task(LightningModule):
         """Logging costs as much as a small model's step, so it takes several steps at once."""
         every = getattr(self.trainer, "log_every_n_steps", 0) or 50
         if (self.global_step + 1) % every and not self.trainer.is_last_batch:
+            return
+        if not self._recent:  # a second optimizer's turn, or a subclass with its own training_step
             return
         losses, *pairs = zip(*self._recent, strict=True)
         self._recent.clear()
@@ -158,7 +151,7 @@ class Task(LightningModule):
         fused = self.device.type in ("cpu", "cuda") and real and not (scaled or sparse)
         optimizer = make_optimizer(self.model, self.settings, fused=fused or None)
         steps = self.trainer.estimated_stepping_batches
-        schedule = make_schedule(optimizer, self.settings, steps if steps > 0 else inf)
+        schedule = Schedule(optimizer, self.settings, steps if steps > 0 else inf)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def configure_gradient_clipping(

@@ -11,9 +11,10 @@ import pytest
 import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
+from handgrad.storage import checkpoint as stored
 from handgrad.storage import files
-from handgrad.training import checkpoints
 from processes import (
     assert_identical,
     begin,
@@ -50,7 +51,7 @@ def crash(monkeypatch, train, words, at):
         return files.replacing(path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "replacing", replacing)
+        patch.setattr(stored, "replacing", replacing)
         with pytest.raises(Crash):
             train(*words)
 
@@ -138,7 +139,7 @@ def test_what_resume_refuses(train, handgrad):
         assert "last.ckpt is truncated or damaged" in refusal()
     last.unlink()
     assert "last.ckpt is missing" in refusal()
-    torch.save(checkpoint("run", "best") | {"format_version": 2}, last)
+    torch.save(checkpoint("run", "best") | {"format_version": stored.FORMAT_VERSION + 1}, last)
     assert "a later handgrad" in refusal()
     last.write_bytes(whole)
     shutil.move("t.csv", "moved.csv")
@@ -316,3 +317,68 @@ def test_running_out_of_memory_names_the_settings(handgrad):
     Path("v.txt").write_text(VERSE)
     absurd = handgrad("train", "data=text", "data.path=v.txt", "data.batch_size=1000000000")
     assert "lower data.batch_size or data.steps or model.hidden_size" in absurd.err
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+@pytest.mark.parametrize(("first", "second"), [("auto", "manual"), ("manual", "auto")])
+def test_another_engine_goes_on_with_the_same_moments(train, handgrad, optimizer, first, second):
+    words = ["model=lenet", f"optimizer={optimizer}", f"model.engine={first}", "gradients=none"]
+    train(*words, "data.batch_size=64", "data.val_fraction=0.9", "trainer.precision=64-true")
+    shutil.copytree("run", "unchanged")
+    assert not handgrad("resume", "unchanged", "trainer.max_epochs=2").failed
+    assert not handgrad("resume", "run", "trainer.max_epochs=2", f"model.engine={second}").failed
+    engine = json.loads(Path("run/run.json").read_text())["engine"]
+    assert engine == {"auto": "torch", "manual": "manual"}[second]
+    torch.testing.assert_close(
+        checkpoint("run")["state_dict"], checkpoint("unchanged")["state_dict"]
+    )
+
+
+def test_hparams_show_the_settings_that_gave_the_results(train, handgrad, monkeypatch):
+    def shown():
+        events = EventAccumulator("run").Reload()
+        content = events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
+        hparams = parse_session_start_info_plugin_data(content).hparams
+        results = curve("run", "test/loss") if "test/loss" in events.Tags()["scalars"] else []
+        return hparams["optimizer.lr"].number_value, [value for _, value in results]
+
+    train("model=mlp")
+    assert not handgrad("resume", "run", "optimizer.lr=0.001", "trainer.max_epochs=3").failed
+    assert shown() == (0.001, [pytest.approx(metrics("run")["test/loss"])])
+    words = ["resume", "run", "optimizer.lr=0.002", "trainer.max_epochs=5"]
+    crash(monkeypatch, handgrad, words, at=1)
+    assert shown() == (0.002, [])
+
+
+@pytest.mark.parametrize("lr", [0.01, 0], ids=["last is the best", "an earlier one was"])
+@pytest.mark.parametrize("lose", [Path.unlink, lambda path: path.write_bytes(b"PK")])
+def test_a_lost_best_checkpoint_does_not_strand_the_run(train, handgrad, lose, lr):
+    train("model=mlp", "gradients=none", "trainer.max_epochs=2", f"optimizer.lr={lr}")
+    lose(Path("run/checkpoints/best.ckpt"))
+    outcome = handgrad("resume", "run", "trainer.max_epochs=3", "optimizer.lr=0")
+    assert not outcome.failed, outcome.err
+    assert ("restored" if lr else "chosen from here on") in outcome.out
+    scores = json.loads(handgrad("evaluate", "run", "--json").out)
+    assert scores["test/loss"] == pytest.approx(metrics("run")["test/loss"])
+
+
+def test_an_export_never_leaves_an_older_onnx_file(train, handgrad):
+    train("model=mlp", "gradients=none")
+    onnx = Path("run/export/model.onnx")
+    handgrad("export", "run")
+    handgrad("export", "run", "--no-onnx")
+    assert onnx.exists()
+    handgrad("resume", "run", "trainer.max_epochs=3")
+    assert "removed" in handgrad("export", "run", "--no-onnx").out
+    assert not onnx.exists()
+
+
+@pytest.mark.parametrize(
+    "precision", ["bf16-mixed", pytest.param("16-mixed", marks=pytest.mark.long)]
+)
+def test_torchs_lstm_in_mixed_precision_on_an_older_processor(monkeypatch, precision):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    words = ["model=torch_lstm", f"trainer.precision={precision}", "trainer.max_epochs=1"]
+    end(begin("train", "trainer=cpu", "gradients=none", *words, "run_dir=run"))
+    out, _ = end(begin("evaluate", "run", "--json", "--device", "cpu"))
+    assert json.loads(out)["test/loss"] == pytest.approx(metrics("run")["test/loss"])

@@ -1,10 +1,13 @@
 import csv
 import sys
+from math import log10
 from pathlib import Path
 
 import pytest
 import yaml
 
+from handgrad.gradients.sweep_plot import draw
+from handgrad.storage.sweeps import Row
 from processes import TRAIN, begin, end, free_port, metrics
 
 SMALL = [
@@ -31,9 +34,11 @@ def test_running_again_skips_what_has_finished(handgrad):
         row["test/loss mean"] for row in first
     ]
     assert Path("sweep/results.png").exists()
+    second = table()
     other = handgrad("train", "-m", *SMALL, "optimizer.lr=0.01,0.02", "data.batch_size=64")
     assert "has finished" not in other.out
-    assert [row["runs"] for row in table()] == ["1", "1"]
+    assert table()[:3] == [row | {"data.batch_size": "32"} for row in second]
+    assert [(row["data.batch_size"], row["runs"]) for row in table()[3:]] == [("64", "1")] * 2
 
 
 def test_a_bug_in_one_job_does_not_lose_the_others(handgrad):
@@ -99,3 +104,26 @@ def test_a_sweep_under_torchrun():
     assert out.count("device cpu × 2") == 2
     assert len(list(Path("outputs").glob("sweep/*/*/metrics.json"))) == 2
     assert len(list(Path("outputs").glob("sweep/*"))) == 1
+
+
+def test_a_different_sweep_keeps_the_earlier_rows(handgrad):
+    assert not handgrad("train", "-m", *SMALL, "model.activation=tanh,elu").failed
+    first = [row["test/loss mean"] for row in table()]
+    assert not handgrad("train", "-m", *SMALL, "optimizer.lr=0.02,0.03", "seed=0,1").failed
+    assert [(row["model.activation"], row["optimizer.lr"], row["runs"]) for row in table()] == [
+        ("tanh", "0.01", "1"),
+        ("elu", "0.01", "1"),
+        ("relu", "0.02", "2"),
+        ("relu", "0.03", "2"),
+    ]
+    assert [row["test/loss mean"] for row in table()[:2]] == first
+
+
+@pytest.mark.parametrize("values", [["a"], ["1", "2", "3"]], ids=["dots", "lines"])
+def test_a_log_panel_marks_the_mean_that_the_table_gives(tmp_path, values):
+    runs = [{"peak": 1.0}, {"peak": 9999.0}]
+    rows = [Row({"key": value}, runs, [tmp_path]) for value in values]
+    lines = draw(rows, ["peak"], "Sweep").axes[0].lines
+    (mean,) = (line for line in lines if line.get_marker() != "o")
+    marked = mean.get_xdata() if len(values) == 1 else mean.get_ydata()
+    assert list(marked) == pytest.approx([log10(5000)] * len(values))

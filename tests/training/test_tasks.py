@@ -4,12 +4,13 @@ import pytest
 import torch
 from lightning import Trainer
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR, StepLR
 
 from handgrad.conf.schema import OptimizerConfig
 from handgrad.datamodules import Examples, TensorData
 from handgrad.models import MLP
 from handgrad.training import Classification, Regression
-from handgrad.training.optimizers import make_optimizer, make_schedule
+from handgrad.training.optimizers import Schedule, make_optimizer
 
 
 def quiet_trainer(**options):
@@ -66,8 +67,28 @@ def test_training_equals_a_plain_loop(algorithm):
 def test_schedules(schedule, warmup, rates):
     settings = OptimizerConfig("adamw", lr=1, schedule=schedule, warmup=warmup)
     optimizer = make_optimizer(nn.Linear(1, 1), settings)
-    scheduler = make_schedule(optimizer, settings, steps=4)
+    scheduler = Schedule(optimizer, settings, steps=4)
     for rate in rates:
         assert scheduler.get_last_lr() == pytest.approx([rate, rate])
         optimizer.step()
         scheduler.step()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "final_rate"),
+    [
+        (None, 0.3),
+        (lambda optimizer: StepLR(optimizer, 1, gamma=0.5), 0.075),
+        (lambda optimizer: LambdaLR(optimizer, lambda epoch: 1), 0.3),
+    ],
+)
+def test_a_subclass_may_bring_its_own_optimizer(schedule, final_rate):
+    class Own(Regression):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), lr=0.3)
+            return [optimizer], [schedule(optimizer)] if schedule else []
+
+    examples = Examples(torch.randn(40, 2), torch.randn(40, 1))
+    trainer = Trainer(accelerator="cpu", max_epochs=2, logger=False, enable_checkpointing=False)
+    trainer.fit(Own(torch.nn.Linear(2, 1)), TensorData(examples, examples))
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(final_rate)
