@@ -104,7 +104,7 @@ def _run(
 
 def _handgrad_seconds(run: Run) -> float:
     with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        return run.fit(Path(folder))["train/seconds"] / run.config.trainer.max_epochs
+        return run.fit(Path(folder))["train/seconds"] / int(run.config.trainer.max_epochs)
 
 
 def _usual_seconds(name: str, run: Run) -> float:

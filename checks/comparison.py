@@ -25,6 +25,7 @@ from handgrad.models.recurrent.module import RecurrentModule
 NAMES = (*recurrent.CLASSES, *feed_forward.PAIRINGS)
 KINDS = ("output", "final state", "input grad", "state grad", "parameter grad")
 NO_SUCH_KERNEL = ("compiled", "cuda", "float64")
+LARGE = 30
 TOLERANCES = {"float64": 1e-10, "float32": 1e-5, "float16": 5e-3, "bfloat16": 4e-2}
 
 
@@ -129,6 +130,12 @@ def _measure(name: str, engine: str | None, subject: Subject, options: Options) 
             reference_seconds = _seconds(peer)
         if max(found.values()) > tolerance:
             difference = first_difference(subject, ours, right, tolerance)
+        elif dtype == torch.float64:  # a clamp, for one, shows only on large values
+            large = subject.scaled(LARGE)
+            trials = Trial(large, large.module, dtype), Trial(large, reference, dtype)
+            found_large = _errors(*trials)
+            if max(found_large.values()) > tolerance:
+                found, difference = found_large, first_difference(large, *trials, tolerance)
     worst = max(slopes, key=slopes.__getitem__, default="")
     if difference is None and slopes.get(worst, 0) > finite_differences.TOLERANCE:
         difference = Difference(f"{worst}, against finite differences", None, slopes[worst])

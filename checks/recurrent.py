@@ -115,8 +115,12 @@ def _order_gates_as(
         torch.default_generator.manual_seed(0)
         return errors(ours, run(twin)["output"]).mean().item()
 
-    same_names = set(equations.gates) == set(torchs)
-    best = torchs if same_names else min(permutations(equations.gates), key=error)
+    def fits(gates: tuple[str, ...]) -> bool:  # a gate named f must be the forget gate
+        return all(
+            gate not in torchs or gate == role for gate, role in zip(gates, torchs, strict=True)
+        )
+
+    best = min(filter(fits, permutations(equations.gates)), key=error)
     module.equations, module.engine = replace(equations, gates=best), engine
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,10 @@ class Subject:
     call: Callable[[nn.Module, Tensors], Tensors]  # gives "output", and "final h", ...
     timed: bool = False  # whether "input" and "output" are (time, batch, features)
     no_twin: str | None = None  # why there is none
+
+    def scaled(self, factor: float) -> "Subject":
+        inputs = {n: factor * x if x.is_floating_point() else x for n, x in self.inputs.items()}
+        return replace(self, inputs=inputs)
 
     def move(self, device: torch.device, dtype: torch.dtype) -> None:
         for module in filter(None, (self.module, self.twin)):

@@ -78,17 +78,25 @@ class TextConfig(OwnData, BatchingConfig):
 
 @dataclass
 class ColumnsConfig(OwnData):
-    target: str | None = None
+    target: str | None = None  # a column's name, or else its position from 1
+    columns: list[str] = field(default_factory=list)  # the only inputs, in this order
     ignore: list[str] = field(default_factory=list)
+    numbers: list[str] = field(default_factory=list)  # inputs, even if they look like row ids
+    categories: list[str] = field(default_factory=list)  # columns whose numbers are only labels
+    case: str = "auto"  # labels that differ only in their letter case: auto, merge, keep
     encoding: str = "utf-8"
-    decimal: str | None = None  # point, comma; needed only where the file does not show it
-    date_order: str | None = None  # dmy, mdy; likewise
+    header: str = "auto"  # auto, true, false
+    separator: str | None = None  # comma, semicolon, tab, bar, spaces; found if it is not set
+    decimal: str | None = None  # point, comma; likewise
+    date_order: str | None = None  # dmy, mdy, ymd; likewise
+    first_year: int | None = None  # the earliest that a two-digit year can mean; likewise
 
 
 @dataclass
 class TableConfig(ColumnsConfig, DataConfig):
     task: str = "auto"  # auto, classification, regression
-    categories: list[str] = field(default_factory=list)  # columns whose numbers are only labels
+    missing: list[str] | None = None  # the targets that mean no target; otherwise NA, null, ...
+    image: str = "auto"  # rows of pixels: auto, none, square, or a shape such as 28x28 or 3x32x32
     text: str | None = None  # the column to read as a sequence
     level: str = "words"
     vocabulary: int = 10_000
@@ -99,8 +107,9 @@ class TableConfig(ColumnsConfig, DataConfig):
 class SeriesConfig(ColumnsConfig, BatchingConfig):
     horizon: int = 1  # the steps to forecast
     window: int | None = None  # the steps to read: 96, or fewer for a short series
-    time: str | None = None  # the column that orders the rows
-    columns: list[str] = field(default_factory=list)  # the inputs; otherwise those that help
+    time: str | None = None  # the column that orders the rows, or none
+    group: str | None = None  # the column that names each series, if the file has several
+    season: int | None = None  # in steps, for the seasonal baseline; otherwise from the dates
 
 
 DATA_SCHEMAS: dict[str, type] = {

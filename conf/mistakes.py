@@ -83,7 +83,8 @@ def refuse_added_keys(config: DictConfig, prefix: str = "") -> None:
     for key, value in config.items_ex(resolve=False):
         if known is not None and key not in known:
             raise unknown_key(f"{prefix}{key!s}", schema)
-        if known and isinstance(value, ListConfig) and any(map(OmegaConf.is_config, value)):
+        is_list = isinstance(value, ListConfig) and config[key] is not None
+        if known and is_list and any(map(OmegaConf.is_config, value)):
             raise UserError(f"{prefix}{key!s} takes a flat list, got {value}")
         if isinstance(value, DictConfig):
             refuse_added_keys(value, f"{prefix}{key!s}.")

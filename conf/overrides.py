@@ -11,8 +11,16 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from handgrad.errors import UserError
 
 PATH_KEYS = ("run_dir", "data.root", "data.path")
-TEXT_KEYS = (*PATH_KEYS, "name", "gradients.include", "data.target", "data.text", "data.time")
-LIST_KEYS = ("data.ignore", "data.categories", "data.columns")
+TEXT_KEYS = (
+    *PATH_KEYS,
+    "name",
+    "gradients.include",
+    "data.target",
+    "data.text",
+    "data.time",
+    "data.group",
+)
+LIST_KEYS = ("data.ignore", "data.categories", "data.columns", "data.numbers", "data.missing")
 SWEEP_FLAGS = ("-m", "--multirun")
 FLAGS = (*SWEEP_FLAGS, "-h", "--help", "--hydra-help", "--resolve", "-i", "--info")
 VALUE_FLAGS = ("-c", "--cfg", "-p", "--package", "-cd", "--config-dir", "-cn", "--config-name")

@@ -14,7 +14,8 @@ MOST_DEVICES = 64
 CHANGEABLE = (
     "trainer.max_epochs", "trainer.patience", "trainer.gradient_clip_val", "trainer.accelerator",
     "trainer.checkpoint_minutes", "optimizer.lr", "model.engine", "data.path", "data.root",
-    "data.num_workers", "gradients.enabled", "gradients.points", "gradients.probes",
+    "data.num_workers", "data.header", "data.decimal", "data.date_order", "data.missing",
+    "gradients.enabled", "gradients.points", "gradients.probes",
 )  # fmt: skip
 """What `handgrad resume` may set. Anything else would make it another run."""
 
@@ -41,19 +42,23 @@ class TrainerConfig:
     devices: int = 1  # processes on each machine; -1 is one for each GPU, or two on the CPU
     num_nodes: int = 1
     precision: str = "32-true"  # 32-true, 64-true, bf16-mixed, 16-mixed
-    max_epochs: int = 10
+    max_epochs: int | str = 10  # or auto: enough for about 1,500 steps
     gradient_clip_val: float | None = None
     gradient_clip_algorithm: str = "norm"  # norm, value
     accumulate_grad_batches: int = 1
     monitor: str = (
         "val/loss"  # what picks the best checkpoint: val/loss, or a metric such as val/acc
     )
-    patience: int | None = None  # stop after this many epochs without a better `monitor`
+    patience: int | str | None = None  # stop after this many epochs without a better `monitor`
     checkpoint_minutes: float = 2.0  # between saves within an epoch
 
     def __post_init__(self) -> None:
-        positive = ("max_epochs", "accumulate_grad_batches", "patience", "num_nodes")
-        _require_positive("trainer", self, *positive)
+        _require_positive("trainer", self, "accumulate_grad_batches", "num_nodes")
+        for key in ("max_epochs", "patience"):
+            if isinstance(value := getattr(self, key), str) and value != "auto":
+                raise UserError(f"trainer.{key} must be a whole number or auto, got {value!r}")
+            if value != "auto":
+                _require_positive("trainer", self, key)
         _require_between("trainer.gradient_clip_val", self.gradient_clip_val or 0, 0, float("inf"))
         _require_between("trainer.checkpoint_minutes", self.checkpoint_minutes, 0, float("inf"))
         if self.devices not in (-1, *range(1, MOST_DEVICES + 1)):

@@ -15,8 +15,9 @@ from handgrad.datamodules.base import DATA, Data
 from handgrad.datamodules.memory import TEST_EXAMPLES
 from handgrad.datamodules.table import from_table
 from handgrad.errors import UserError
-from handgrad.readers.files import Spelling
-from handgrad.readers.table import parse_table
+from handgrad.inputs.file_format import FileFormat
+from handgrad.inputs.tables.reading import Expected, parse_table
+from handgrad.inputs.tables.roles import Wishes
 
 NOUNS = "book writer key door farmer garden letter pilot river student table wall".split()  # noqa: SIM905
 ADJECTIVES = "old new small famous quiet red strange tall".split()  # noqa: SIM905
@@ -60,5 +61,7 @@ def load(distractors: int | None = None, examples: int = 10_000, **options: Any)
         exact = distractors is not None and len(verbs) < TEST_EXAMPLES
         verbs.update([sentence(random, counts[-1] if exact else random.choice(counts))])
     lines = ["sentence\tverb", *map("\t".join, verbs.items())]
-    table = parse_table("\n".join(lines), "agreement", Spelling())
-    return from_table(table, "verb", text="sentence", test=np.arange(TEST_EXAMPLES), **options)
+    table = parse_table("\n".join(lines).encode(), "agreement", FileFormat(), Expected("verb"))
+    return from_table(
+        table, "verb", Wishes(text="sentence"), test=np.arange(TEST_EXAMPLES), **options
+    )

@@ -6,28 +6,24 @@ import numpy as np
 import torch
 
 from handgrad.datamodules.base import DATA, Data
-from handgrad.datamodules.splits import three_ways
+from handgrad.datamodules.copies import Inputs, shared_with_training
+from handgrad.datamodules.splits import Shares, three_ways
 from handgrad.errors import UserError
-from handgrad.readers.arrays import Arrays, checked, read_arrays
-from handgrad.readers.columns import Labels
-from handgrad.storage.parts import Part
-from handgrad.storage.preparation import arrays
-from handgrad.storage.preparation.scaling import Scaler
-from handgrad.storage.preparation.targets import FEW, MOST_CLASSES, Classes, Values, infer_task
+from handgrad.inputs.arrays import preparation as arrays
+from handgrad.inputs.arrays.npz import Arrays, checked, read_arrays
+from handgrad.inputs.labels import Labels
+from handgrad.inputs.parts import Part
+from handgrad.inputs.scaling import Scaler
+from handgrad.inputs.targets import FEW, MOST_CLASSES, Classes, Values, infer_task
 
 
 @DATA.register("arrays")
-def load(
-    path: str, task: str = "auto", test_fraction: float = 0.2, val_fraction: float = 0.1,
-    split_seed: int = 0, **options: Any,
-) -> Data:  # fmt: skip
-    found = read_arrays(path)
-    given = checked(found, path)
-    test = checked(found, path, "_test") if "x_test" in found else None
-    if (y := given.y) is None or ("y_test" in found) != ("x_test" in found):
-        raise UserError(
-            f"{path} needs y beside x, and y_test beside any x_test; it has {', '.join(found)}"
-        )
+def load(path: str, task: str = "auto", **options: Any) -> Data:
+    notes: list[str] = []
+    found = read_arrays(path, notes)
+    given, held = checked(found, path), _held_out(found, path)
+    if (y := given.y) is None:
+        raise UserError(f"{path} needs y beside x; it has {', '.join(found)}")
     every_step = given.x.ndim == 3 and y.shape[1:2] == given.x.shape[1:2] and y.shape[1] > 1
     every_step = every_step and not (y.ndim == 2 and arrays.is_one_hot(y))
     targets: Classes | Values | None = None
@@ -35,20 +31,18 @@ def load(
     if _task(given, y, task, every_step) == "classification":
         labels = arrays.class_labels(given, y, every_step)
         by_class = None if every_step else labels.codes
-        names = labels.names
-        if test and test.y is not None:
-            names = list({*names, *arrays.class_labels(test, test.y, every_step).names})
-        targets = Classes.of(Labels(names, labels.codes), f"{path}: y")
+        names = set(labels.names)
+        for other in held.values():
+            names.update(arrays.class_labels(other, np.asarray(other.y), every_step).names)
+        targets = Classes.of(Labels(list(names), labels.codes), f"{path}: y")
 
-    test_rows = np.arange(len(test.x)) if test else None
-    notes: list[str] = []
-    inputs = (
-        given.x
-        if given.lengths is None
-        else (x[:n] for x, n in zip(given.x, given.lengths, strict=True))
-    )
-    shares = test_fraction, val_fraction, split_seed
-    rows = three_ways(np.arange(len(y)), inputs, path, notes, *shares, by_class, test_rows)
+    inputs, shares = Inputs.of_arrays(given.x, given.lengths), Shares.taken_from(options)
+    test, val = (np.arange(len(held[n].x)) if n in held else None for n in ("test", "val"))
+    rows = three_ways(np.arange(len(y)), inputs, path, notes, shares, by_class, test, val)
+    for name, other in held.items():
+        same_type = np.nan_to_num(other.x).astype(given.x.dtype)
+        hashes = Inputs.of_arrays(same_type, other.lengths).hashes
+        notes += shared_with_training(inputs.hashes, hashes, f"x_{name}")
     train = torch.from_numpy(rows["train"])
     lengths = None if given.lengths is None else torch.from_numpy(given.lengths)
     if targets is None:
@@ -64,15 +58,24 @@ def load(
         every_step=every_step,
         white=255 if pictures else None,
     )
-    if test and lengths is not None and test.lengths is None:
-        raise UserError(f"{path} has lengths, so x_test needs lengths_test")
     whole = preparation.part(given, labelled=True)
     targets.fit(whole.y[train])
     parts: dict[str, Part] = {name: whole.only(chosen) for name, chosen in rows.items()}
-    if test:
-        parts["test"] = preparation.part(test, labelled=True)
+    parts |= {name: preparation.part(other, labelled=True) for name, other in held.items()}
     where = " at every step" if every_step else ""
     return Data(parts, preparation, [f"y{where}: {targets.summary(task)}", *notes], **options)
+
+
+def _held_out(found: dict[str, np.ndarray], path: str) -> dict[str, Arrays]:
+    """The validation and test examples that the file supplies."""
+    held = {}
+    for part in ("val", "test"):
+        if any(name.endswith(part) for name in found):
+            for array in ("x", "y", "lengths") if "lengths" in found else ("x", "y"):
+                if f"{array}_{part}" not in found:
+                    raise UserError(f"{path} needs {array}_{part}; it has {', '.join(found)}")
+            held[part] = checked(found, path, f"_{part}")
+    return held
 
 
 def _task(given: Arrays, y: np.ndarray, asked: str, every_step: bool) -> str:

@@ -12,9 +12,9 @@ from lightning import LightningDataModule
 from handgrad.datamodules.augmentation import Distortion
 from handgrad.datamodules.batches import Batches
 from handgrad.errors import UserError, require_positive
+from handgrad.inputs.parts import Part
+from handgrad.inputs.preparation import Preparation
 from handgrad.models.registry import Registry
-from handgrad.storage.parts import Part
-from handgrad.storage.preparation import Preparation
 
 MOST_ON_DEVICE = 2**30  # bytes; larger data sets go to a GPU batch by batch
 
@@ -50,10 +50,14 @@ class Data(LightningDataModule):
         """A hash of the examples as read and split. How a file was spelt or named is not in it."""
         digest = hashlib.sha256()  # scaled or numbered, different data could look the same
         digest.update(repr(self.preparation.meanings()).encode())
-        for tensor in self._tensors():
+        for tensor in dict.fromkeys(t for part in self.parts.values() for t in part.examples()):
             digest.update(str(tuple(tensor.shape)).encode())
             digest.update(tensor.contiguous().numpy().reshape(-1).view("u1").data)
         return digest.hexdigest()
+
+    def baselines(self) -> dict[str, float]:
+        scores = self.preparation.baselines(self.parts["test"])
+        return {f"test/{name}": score for name, score in scores.items()}
 
     def train_dataloader(self) -> Batches:
         def epoch() -> tuple[int, int]:  # so every model sees the same batches

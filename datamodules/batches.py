@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from handgrad.datamodules.augmentation import Distortion
-from handgrad.storage.parts import Batch, Part, masked
+from handgrad.inputs.parts import Batch, Part, masked
 
 
 @dataclass

@@ -7,14 +7,15 @@ import numpy as np
 import torch
 
 from handgrad.datamodules.base import DATA, Data
-from handgrad.datamodules.splits import three_ways
+from handgrad.datamodules.copies import Inputs, shared_with_training
+from handgrad.datamodules.splits import Shares, three_ways
 from handgrad.errors import UserError
-from handgrad.readers import images
-from handgrad.storage.folders import cache_folder
-from handgrad.storage.parts import Part
-from handgrad.storage.preparation.arrays import ArrayPreparation, as_labels
-from handgrad.storage.preparation.scaling import Scaler
-from handgrad.storage.preparation.targets import Classes
+from handgrad.inputs.arrays import images
+from handgrad.inputs.arrays.preparation import ArrayPreparation, as_labels
+from handgrad.inputs.files import cache_folder
+from handgrad.inputs.parts import Part
+from handgrad.inputs.scaling import Scaler
+from handgrad.inputs.targets import Classes
 
 LARGEST_SIZE = 1024
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -22,10 +23,7 @@ SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
 
 
 @DATA.register("image_folder")
-def load(
-    path: str, size: int = 32, test_fraction: float = 0.2, val_fraction: float = 0.1,
-    split_seed: int = 0, **options: Any,
-) -> Data:  # fmt: skip
+def load(path: str, size: int = 32, rounds_pixels: bool = False, **options: Any) -> Data:
     if not 1 <= size <= LARGEST_SIZE:
         raise UserError(f"data.size must be from 1 to {LARGEST_SIZE}, got {size}")
     root, notes = Path(path).expanduser(), list[str]()
@@ -45,22 +43,22 @@ def load(
     if "val" in spans and "test" not in spans:
         spans["test"] = spans.pop("val")
         notes.append(f"{given['val']} is the test set, and validation comes out of training")
-    pixels = images.decode(files, size, size, cache_folder())
-    rows = spans
-    if len(spans) < 3:
-        inputs, shares = (
-            (pixels[row] for row in spans["train"]),
-            (test_fraction, val_fraction, split_seed),
-        )
-        rows = three_ways(
-            spans["train"], inputs, path, notes, *shares, y.numpy(), spans.get("test")
+    pixels = images.decode(files, size, size, cache_folder(), rounds_pixels)
+    inputs, shares = Inputs.of_arrays(pixels), Shares.taken_from(options)
+    test, val = spans.get("test"), spans.get("val")
+    rows = three_ways(spans["train"], inputs, path, notes, shares, y.numpy(), test, val)
+    for name in sorted(spans.keys() - {"train"}):
+        notes += shared_with_training(
+            inputs.hashes[spans["train"]], inputs.hashes[spans[name]], name
         )
     train = torch.from_numpy(np.sort(rows["train"]))
     targets.fit(y[train])
     grey = all((pixels[row] == pixels[row, :1]).all() for row in rows["train"])
     channels = 1 if grey else 3
     scaler = Scaler.fit(torch.from_numpy(pixels)[:, :channels], train)
-    preparation = ArrayPreparation([channels, size, size], scaler, targets, white=255)
+    preparation = ArrayPreparation(
+        [channels, size, size], scaler, targets, white=255, rounds_pixels=rounds_pixels
+    )
     whole = preparation.pictures(pixels, files, y)
     parts: dict[str, Part] = {name: whole.only(rows[name]) for name in ("train", "val", "test")}
     kind = "grey" if grey else "colour"

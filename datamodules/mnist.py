@@ -8,11 +8,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from handgrad.datamodules import idx
 from handgrad.datamodules.base import DATA
 from handgrad.datamodules.tensors import Examples, TensorData
 from handgrad.errors import UserError
-from handgrad.storage.folders import cache_folder
+from handgrad.inputs.arrays import idx
+from handgrad.inputs.files import cache_folder
 
 FILES = (
     "train-images-idx3-ubyte",

@@ -1,13 +1,21 @@
 """Which examples train, which validate and which test."""
 
-from collections.abc import Iterable
-from hashlib import blake2b
+from dataclasses import dataclass
 
 import numpy as np
 
+from handgrad.datamodules.copies import Inputs
 from handgrad.errors import UserError
+from handgrad.inputs.file_format import Keys
 
-FEWEST, FEWEST_DIFFERENT = 10, 30
+FEWEST = 10
+
+
+@dataclass
+class Shares(Keys):
+    test_fraction: float = 0.2
+    val_fraction: float = 0.1
+    split_seed: int = 0
 
 
 def hold_out(
@@ -28,56 +36,55 @@ def hold_out(
     random = np.random.default_rng(seed)
     rows = rows[random.permutation(len(rows))]
     if classes is not None:
-        rows = rows[np.argsort(classes[rows], kind="stable")]
-        _, first, sizes = np.unique(classes[rows], return_index=True, return_counts=True)
+        codes = classes[rows].astype(np.int16)  # NumPy sorts these in one pass
+        rows, sizes = rows[np.argsort(codes, kind="stable")], np.bincount(codes)
+        sizes = sizes[sizes > 0]
+        first = sizes.cumsum() - sizes
         rank = np.arange(len(rows)) - np.repeat(first, sizes) + 1  # within its class
         size = np.repeat(sizes, sizes)
         turn = np.where(
             rank == size, 2, (rank - np.repeat(random.random(len(sizes)), sizes)) / size
         )
-        rows = rows[np.argsort(turn, kind="stable")]
+        rows = rows[np.argsort(turn, kind="stable")]  # each class is a sorted run, so this is quick
     return rows[count:], rows[:count]
 
 
-def originals(rows: np.ndarray, inputs: Iterable[np.ndarray]) -> np.ndarray:
-    """For each of the rows, the first that has the same inputs.
-
-    A model that has seen an example's copy is not tested by it. But where inputs have few possible
-    values, they repeat by nature, and then each row is its own.
-    """
-    first: dict[bytes, int] = {}
-    hashes = (blake2b(x.tobytes(), digest_size=12).digest() for x in inputs)
-    found = np.fromiter(map(first.setdefault, hashes, rows.tolist()), rows.dtype, len(rows))
-    return found if len(first) >= max(FEWEST_DIFFERENT, len(rows) / 10) else rows
-
-
 def three_ways(
-    rows: np.ndarray, inputs: Iterable[np.ndarray], source: str, notes: list[str],
-    test_fraction: float, val_fraction: float, split_seed: int,
-    classes: np.ndarray | None = None, test: np.ndarray | None = None,
-) -> dict[str, np.ndarray]:  # fmt: skip
-    """`inputs` has an array for each row. Copies stay together, and no seed moves the test set."""
+    rows: np.ndarray,
+    inputs: Inputs,
+    source: str,
+    notes: list[str],
+    shares: Shares,
+    classes: np.ndarray | None = None,
+    test: np.ndarray | None = None,
+    val: np.ndarray | None = None,
+) -> dict[str, np.ndarray]:
+    """`test` and `val` are the user's own. Copies stay together, and no seed moves the test set."""
     if len(rows) < FEWEST:
         raise UserError(f"{source} has {len(rows)} examples, and training needs {FEWEST} or more")
-    first = originals(rows, inputs)
-    rest, parts = rows[first == rows], {}
-    if copies := len(rows) - len(rest):
-        notes.append(
-            f"{copies:,} examples repeat another's inputs, and stay in the same part as it"
+    if test is not None and val is not None:
+        return {"train": rows, "val": val, "test": test}
+    first = inputs.originals(rows, notes)
+    rest = rows[first == rows]
+    if len(rest) < FEWEST:
+        raise UserError(
+            f"{source} has copies of only {len(rest)} examples, and training needs {FEWEST}"
         )
+
+    def with_copies(chosen: np.ndarray) -> np.ndarray:
+        return rows[np.isin(first, chosen, kind="table")]
+
     if test is None:
-        rest, parts["test"] = hold_out(rest, test_fraction, 0, "test_fraction", classes)
-        if classes is not None and (
-            absent := len(np.unique(classes[rows])) - len(np.unique(classes[parts["test"]]))
-        ):
-            notes.append(f"{absent} of the classes have too few examples to be in the test set")
-    parts["train"], parts["val"] = hold_out(rest, val_fraction, split_seed, "val_fraction", classes)
-    whole = {name: rows[np.isin(first, chosen)] for name, chosen in parts.items()}
-    return {
-        "train": whole["train"],
-        "val": whole["val"],
-        "test": whole["test"] if test is None else test,
-    }
+        rest, held = hold_out(rest, shares.test_fraction, 0, "test_fraction", classes)
+        test = with_copies(held)
+        if classes is not None:
+            everywhere, tested = (np.count_nonzero(np.bincount(classes[r])) for r in (rows, held))
+            if absent := everywhere - tested:
+                notes.append(f"{absent} of the classes have too few examples to be in the test set")
+    if val is None:
+        rest, held = hold_out(rest, shares.val_fraction, shares.split_seed, "val_fraction", classes)
+        val = with_copies(held)
+    return {"train": with_copies(rest), "val": val, "test": test}
 
 
 def in_time(count: int, test_fraction: float, val_fraction: float) -> tuple[int, int]:

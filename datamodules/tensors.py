@@ -9,10 +9,10 @@ from torch import Tensor
 
 from handgrad.datamodules.base import Data
 from handgrad.datamodules.splits import hold_out
-from handgrad.storage.parts import Dense, Part
-from handgrad.storage.preparation import ArrayPreparation
-from handgrad.storage.preparation.scaling import Scaler
-from handgrad.storage.preparation.targets import Classes, Values
+from handgrad.inputs.arrays.preparation import ArrayPreparation
+from handgrad.inputs.parts import Dense, Part
+from handgrad.inputs.scaling import Scaler
+from handgrad.inputs.targets import Classes, Values
 
 
 class Examples(NamedTuple):

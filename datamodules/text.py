@@ -7,10 +7,10 @@ import numpy as np
 from handgrad.datamodules.base import DATA, Data
 from handgrad.datamodules.splits import in_time
 from handgrad.errors import UserError
-from handgrad.readers.files import read_text
-from handgrad.storage.parts import Part
-from handgrad.storage.preparation import TextPreparation
-from handgrad.storage.preparation.vocabulary import Vocabulary, tokenise
+from handgrad.inputs.files import read_text
+from handgrad.inputs.parts import Part
+from handgrad.inputs.text.preparation import TextPreparation
+from handgrad.inputs.text.vocabulary import Vocabulary, count_tokens, tokenise
 
 FEWEST_TOKENS, MOST_STEPS = 200, 100_000
 
@@ -31,16 +31,19 @@ def load(
         )
     # Validation comes from the middle, so that training reaches right up to the test.
     held = slice(val // 2, val // 2 + test - val)
-    counts = text.counts(text.codes[: held.start]) + text.counts(text.codes[held.stop : test])
+    counts = count_tokens(np.delete(text.codes[:test], held), len(text.names))
     known = Vocabulary.fit(level, text.names, counts, vocabulary)
     if len(known.tokens) < 2:
         raise UserError(f"{path} has fewer than two different {level} to learn from")
     notes = [f"{count:,} {level}, with a vocabulary of {len(known.tokens):,}"]
     tokens = known.encode(text, "the text", notes)
     opening = known.tokens.index("\n") + 1 if "\n" in known.tokens else 1
-    preparation = TextPreparation(known, steps, opening)
+    training = np.delete(tokens[:test], held)
+    preparation = TextPreparation(
+        known, steps, opening, count_tokens(training, known.size).tolist()
+    )
     parts: dict[str, Part] = {
-        "train": preparation.stream(np.delete(tokens[:test], held), circular=True),
+        "train": preparation.stream(training, circular=True),
         "val": preparation.stream(tokens[held.start - 1 : held.stop]),  # a first token is only read
         "test": preparation.stream(tokens[test - 1 :]),
     }

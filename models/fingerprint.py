@@ -25,17 +25,16 @@ class Fingerprint:
 
     cells: dict[str, list[float]]  # each built-in cell's new states, for made-up arguments
     edited_layers: dict[str, str] = field(default_factory=dict)  # hashes, by function
-    answers: list[float] = field(default_factory=list)  # of a built-in model, likewise made up
+    answers: list[float] = field(default_factory=list)  # for made-up weights and inputs
     source: dict[str, str] = field(default_factory=dict)  # hashes of the user's own files
 
     @staticmethod
     def of(model: nn.Module, form: Form, name: str, source: Mapping[str, bytes]) -> "Fingerprint":
         """For a model as it was built, before any training."""
-        own = ":" in name
         return Fingerprint(
             cells=_cell_states(model),
             edited_layers=edited_layers(model),
-            answers=[] if own else _answers(model, form),
+            answers=_repeatable_answers(model, form),
             source=source_digests(source, name.partition(":")[2]),
         )
 
@@ -50,8 +49,8 @@ class Fingerprint:
         for function in self.edited_layers | then.edited_layers:
             if self.edited_layers.get(function) != then.edited_layers.get(function):
                 return f"{function}() in handgrad's layers has changed from what"
-        if then.answers and not _close(self.answers, then.answers):
-            return "handgrad's code for this model has changed from what"
+        if then.answers and self.answers and not _close(self.answers, then.answers):
+            return "the code for this model gives other answers than the code that"
         return None
 
     def short(self) -> str:
@@ -90,7 +89,8 @@ def _cell_states(model: nn.Module) -> dict[str, list[float]]:
         if not isinstance(layer, RecurrentModule):
             continue
         cell = layer.equations
-        if getattr(cell.step, "__module__", "").startswith("handgrad."):
+        origins = type(layer).__module__, getattr(cell.step, "__module__", "")
+        if any(module.startswith("handgrad.") for module in origins):
             made_up = 3 * _waves(torch.Size([len(cell.arguments), 1, 8]))
             with torch.random.fork_rng([]):
                 torch.random.default_generator.manual_seed(0)
@@ -99,14 +99,32 @@ def _cell_states(model: nn.Module) -> dict[str, list[float]]:
     return found
 
 
+def _unlearned(model: nn.Module) -> list[Tensor]:
+    return [buffer for buffer in model.buffers() if buffer.dim() > 0]
+
+
+def _repeatable_answers(model: nn.Module, form: Form) -> list[float]:
+    """There are none for a user's model that is random, or that cannot run in float64."""
+    try:
+        with torch.random.fork_rng([]):
+            first, second = _answers(model, form), _answers(model, form)
+    except Exception:
+        return []
+    return first if first == second else []
+
+
 @torch.no_grad()
 def _answers(model: nn.Module, form: Form) -> list[float]:
     """The end of the model's output, for made-up weights and inputs."""
     if sum(parameter.numel() for parameter in model.parameters()) > MOST_TRIED:
         return []
+    if not all(map(torch.is_floating_point, _unlearned(model))):
+        return []  # such as a permutation, drawn when the model was built
     copy = deepcopy(model).double().eval()
     for parameter in copy.parameters():
-        parameter.copy_(_waves(parameter.shape) / sqrt(parameter[0].numel()))
+        parameter.copy_(_waves(parameter.shape) / sqrt(parameter.shape[1:].numel()))
+    for buffer in filter(torch.is_floating_point, copy.buffers()):
+        buffer.copy_(1 + _waves(buffer.shape) / 2)  # such as a variance
     for layer in copy.modules():
         if isinstance(layer, RecurrentModule):
             layer.engine = "autograd"  # so that nothing has to be compiled
@@ -116,6 +134,4 @@ def _answers(model: nn.Module, form: Form) -> list[float]:
     if form.vocabulary:
         x = (x.abs() * (form.vocabulary - 1)).long()
     others = [_waves(other.shape) if other.is_floating_point() else other for other in others]
-    with torch.random.fork_rng([]):
-        torch.random.default_generator.manual_seed(0)
-        return copy(x, *others).flatten()[-8:].tolist()
+    return copy(x, *others).flatten()[-8:].tolist()

@@ -22,6 +22,7 @@ class SourceFile(NamedTuple):
 
 
 _IMPORTED_HERE: dict[str, SourceFile] = {}  # by module, as each file was at its import
+_IMPORTED_ALONG: dict[str, list[str]] = {}  # what a module's import brought, by whatever means
 
 
 def import_class(name: str, folders: Sequence[Path] = ()) -> type[nn.Module]:
@@ -46,7 +47,9 @@ def import_with_source(
         if _is_hidden(module, places):
             raise ImportError(f"another module named {module} is already in use: rename the file")
         kind = pkgutil.resolve_name(target)
-        files = _own_files(module)
+        along = _IMPORTED_ALONG.setdefault(module, [])
+        along += [other for other in sys.modules if other not in known]
+        files = _own_files(module, along)
     except Exception as error:
         raise UserError(f"cannot load {name}, given as MODULE:CLASS: {error}") from error
     finally:
@@ -91,6 +94,7 @@ def _forget_outdated(places: list[str]) -> None:
             if package in sys.modules:
                 vars(sys.modules[package]).pop(name, None)
         _IMPORTED_HERE.clear()
+        _IMPORTED_ALONG.clear()
 
 
 def _is_hidden(module: str, places: list[str]) -> bool:
@@ -101,10 +105,10 @@ def _is_hidden(module: str, places: list[str]) -> bool:
     return bool(loaded and found and found.resolve() != Path(loaded).resolve())
 
 
-def _own_files(first: str) -> dict[str, SourceFile]:
+def _own_files(first: str, along: list[str]) -> dict[str, SourceFile]:
     """The module's file, and those that it imports in turn, without the installed libraries."""
     files: dict[str, SourceFile] = {}
-    waiting, seen = [first], set()
+    waiting, seen = [first, *along], set()
     while waiting:
         module = waiting.pop()
         if not module or module in seen:
@@ -125,7 +129,7 @@ def _file_of(module: str) -> Path | None:
     """Imports nothing, so a module that only a function imports is found without being run."""
     parent = module.rpartition(".")[0]
     if not parent or parent in sys.modules:
-        with suppress(ImportError, ValueError):
+        with suppress(ImportError, ValueError, AttributeError):
             spec = find_spec(module)
             if spec and spec.origin and spec.origin.endswith(".py"):
                 return Path(spec.origin).resolve()

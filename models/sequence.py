@@ -11,7 +11,7 @@ from handgrad.errors import UserError, choose
 from handgrad.models.form import Form
 from handgrad.models.layers import Dropout, Linear
 from handgrad.models.reading import reader_for
-from handgrad.models.recurrent.conversion import revert
+from handgrad.models.recurrent.conversion import with_torchs_layers
 from handgrad.models.recurrent.gru import GRU
 from handgrad.models.recurrent.initialisation import chrono_, forget_bias_, orthogonal_
 from handgrad.models.recurrent.layer import RecurrentLayer
@@ -101,7 +101,9 @@ def build(
 
 def build_baseline(kind: type[RecurrentLayer], form: Form, **options: Any) -> SequenceModel:
     """The same model, from the same starting weights, on torch.nn's own layer."""
-    return revert(build(kind, form, **options))
+    if options.get("initial_state") == "learned" or options.get("nonlinearity") == "identity":
+        raise UserError("torch.nn has no learned initial state, and no RNN without an activation")
+    return with_torchs_layers(build(kind, form, **options))
 
 
 for name, kind in (("rnn", RNN), ("gru", GRU), ("lstm", LSTM)):

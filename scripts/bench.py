@@ -17,7 +17,12 @@ from handgrad.scripts.process import prepare_for_training, reuse_memory
 def parser() -> Parser:
     parser = Parser("handgrad bench", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help="cells (the default), training, commands, calls")
+    add(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help="cells (the default), training, commands, calls, tables",
+    )
     add("--cell", action="append", help="lstm, gru, rnn (default: these), or MODULE:CLASS")
     add("--shape", action="append", metavar="STEPS,BATCH,INPUTS,HIDDEN", help="default: 24 shapes")
     add("--engine", default="auto", help="default: auto")
@@ -26,7 +31,7 @@ def parser() -> Parser:
     add("--seconds", type=float, default=0.4, help="for each comparison of cells (default: 0.4)")
     add("--rounds", type=int, default=3, help="runs of each script or command (default: 3)")
     add("--epochs", type=int, default=1, help="in each of handgrad's runs (default: 1)")
-    add("--scale", type=float, default=1, help="of the commands' large inputs (default: 1)")
+    add("--scale", type=float, default=1, help="of the large inputs (default: 1)")
     add("--data-root", help="Fashion-MNIST's folder (default: download it)")
     add("--json", action="store_true", help="print JSON instead of tables")
     return parser
@@ -123,6 +128,21 @@ def calls(options: Namespace, device: Any) -> list[dict[str, Any]]:
     return _listed(time_calls(), options, "ms", 1000)
 
 
+def tables(options: Namespace, device: Any) -> list[dict[str, Any]]:
+    from handgrad.benchmarks.tables import time_tables
+
+    results = []
+    for result in time_tables(options.rounds, options.scale):
+        print(f"{result['table']}: {result['read s']:.2f} s", file=sys.stderr, flush=True)
+        results.append(result)
+    if not options.json:
+        rows = [
+            [name, *(f"{x:.2f}" for x in figures)] for name, *figures in map(dict.values, results)
+        ]
+        print_table(list(results[0]), rows)
+    return results
+
+
 def _listed(timings: Iterable[Any], options: Namespace, unit: str, per_second: int) -> list[Any]:
     results, rows = [], []
     for timing in timings:
@@ -137,7 +157,13 @@ def _listed(timings: Iterable[Any], options: Namespace, unit: str, per_second: i
     return results
 
 
-SUITES = {"cells": cells, "training": training, "commands": commands, "calls": calls}
+SUITES = {
+    "cells": cells,
+    "training": training,
+    "commands": commands,
+    "calls": calls,
+    "tables": tables,
+}
 
 
 def run(words: list[str]) -> None:

@@ -16,7 +16,6 @@ def run(words: list[str]) -> None:
     )
     parser.add_argument("--no-onnx", action="store_true", help="write the weights alone")
     options = parser.parse_args(words)
-    from handgrad.models.twins import torch_twin
     from handgrad.storage import export
     from handgrad.storage.trained import load
 
@@ -24,12 +23,11 @@ def run(words: list[str]) -> None:
     beside = options.run.parent if options.run.is_file() else options.run
     folder = (options.output or beside / "export").expanduser()
     form, model = trained.preparation.form, trained.model.float()
-    twin = torch_twin(model, form)
-    export.require_equal(twin, model, form)
+    twin = export.equal_twin(model, form)
     contents = {
         "state_dict.pt": (export.weights_file(twin), "weights for the layers above"),
         "preparation.json": (
-            files.as_json(trained.preparation.plain()).encode(),
+            files.as_json(trained.preparation.for_export()).encode(),
             "the models take and give prepared values, and this says how to get them",
         ),
     }

@@ -17,7 +17,7 @@ from handgrad.errors import UserError
 from handgrad.scripts import cluster
 from handgrad.scripts.output import print_findings, print_metrics, print_notes
 from handgrad.scripts.process import prepare_for_training, reuse_memory
-from handgrad.storage import files, folders
+from handgrad.storage import files, folders, sweeps
 
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
 
@@ -63,7 +63,7 @@ def execute(job: Job) -> None:
 
 
 def _train(job: Job, held: ExitStack) -> None:
-    from handgrad.storage.resuming import mend_best, starting_point
+    from handgrad.storage.resuming import mend_best, require_same_run, starting_point
     from handgrad.training import team
     from handgrad.training.assembly import edits_that_run
     from handgrad.training.run import Run
@@ -78,11 +78,12 @@ def _train(job: Job, held: ExitStack) -> None:
         return folder
 
     folder = team.first(hold) if job.folder else None
-    run = team.each(lambda: Run(config, job.class_folders))
+    point = team.first(partial(starting_point, folder)) if folder else None
+    run = team.each(lambda: Run(config, job.class_folders, point))
     if len(set(team.gather(run.data.fingerprint))) > 1:
         raise UserError("the processes read different data: give every machine the same files")
     folder = folder or team.first(hold)
-    point = team.first(lambda: starting_point(folder, asdict(config), run.data.fingerprint))
+    team.first(lambda: require_same_run(folder, point, asdict(config), run.data.fingerprint))
     if point:
         run.require_same_code(point)
     if team.first(lambda: _is_finished(folder, config)):
@@ -93,6 +94,8 @@ def _train(job: Job, held: ExitStack) -> None:
         _print_results(team.first(lambda: files.read_json(folder / files.METRICS)))
         return
 
+    if not point and team.first((folder / files.METRICS).exists):
+        raise UserError(f"{folder} has results but no checkpoint to go on from: start a new run")
     if point:
         point = team.first(partial(mend_best, point))
     what = f"{config.model['name']} ({run.parameters:,} parameters) on {config.data['name']}"
@@ -104,6 +107,8 @@ def _train(job: Job, held: ExitStack) -> None:
         print("Nothing was saved yet: starting at step 0")
     print_notes([*run.data.notes, *edits_that_run(run.task)], sys.stdout)
     reuse_memory()
+    if job.swept is None:
+        team.first(lambda: sweeps.leave(folder, asdict(config)))
     try:
         metrics = run.fit(folder, job.swept or (), point.content if point else None)
     except UserError:
@@ -124,7 +129,9 @@ def _train(job: Job, held: ExitStack) -> None:
 
 
 def _is_finished(folder: Path, config: Config) -> bool:
-    if not (folder / files.METRICS).exists():
+    try:
+        files.read_json(folder / files.METRICS)
+    except UserError:  # missing, or damaged: the checkpoints give it again
         return False
     before = files.read_settings(folder)["trainer"]
     return all(before[key] == getattr(config.trainer, key) for key in ("max_epochs", "patience"))

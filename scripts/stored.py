@@ -1,10 +1,9 @@
 """The arguments of the commands that open a stored run."""
 
-from dataclasses import fields
 from pathlib import Path
 
 from handgrad.errors import unknown
-from handgrad.readers.files import Spelling
+from handgrad.inputs.file_format import KEYS
 from handgrad.scripts.output import Parser
 
 
@@ -20,7 +19,7 @@ def run_parser(command: str, description: str | None) -> Parser:
 
 def spelling_of(words: list[str], parser: Parser) -> tuple[list[str], dict[str, str]]:
     """Takes out words such as data.encoding=cp1252, which mean here what they do in training."""
-    known = [f"data.{key.name}" for key in fields(Spelling)]
+    known = [f"data.{key}" for key in KEYS]
     parser.epilog = f"As in training, you can add {', '.join(f'{key}=...' for key in known)}"
     rest, spelling = [], {}
     for word in words:

@@ -60,6 +60,7 @@ class Sweep:
         try:
             config = checked(settings)
             entry.key = sweeps.key_of(asdict(config), _source_digests(config.model["name"]))
+            entry.package = sweeps.package_hash()
             folder = _first(lambda: sweeps.enter(sweep, entry))
             apart = "Basic" not in hydra.launcher._target_  # a crash would end all of joblib's jobs
             start(Job(config, folder, config_folders(), list(swept)), apart)

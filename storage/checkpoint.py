@@ -14,12 +14,13 @@ import torch
 from torch import nn
 
 from handgrad.errors import UserError
+from handgrad.inputs.kinds import restore
+from handgrad.inputs.preparation import Preparation
 from handgrad.models.building import build_model, source_of
 from handgrad.models.fingerprint import Fingerprint
 from handgrad.models.importing import trusted_folders
 from handgrad.storage.files import CHECKPOINTS, SOURCE, replacing
 from handgrad.storage.migration import from_format_1
-from handgrad.storage.preparation import Preparation, restore
 
 FORMAT_VERSION = 2
 
@@ -100,9 +101,7 @@ def read_checkpoint(run: str | Path) -> Checkpoint:
             f"{path} holds more than plain data, and could run code: not opened"
         ) from error
     except (BadZipFile, RuntimeError, EOFError) as error:
-        other = path.with_name("last.ckpt")
-        fix = f": name {other} instead" if path.name == "best.ckpt" else ""
-        raise UserError(f"{path} is truncated or damaged{fix if other.exists() else ''}") from error
+        raise UserError(f"{path} is truncated or damaged{_other_checkpoint(path)}") from error
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     if not isinstance(content, dict) or "format_version" not in content:
@@ -117,3 +116,12 @@ def read_checkpoint(run: str | Path) -> Checkpoint:
         return Checkpoint(path, content, restore(content["preparation"]))
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged: its preparation cannot be read") from error
+
+
+def _other_checkpoint(damaged: Path) -> str:
+    last, best = damaged.with_name("last.ckpt"), damaged.with_name("best.ckpt")
+    if damaged == best and last.exists():
+        return f": name {last} instead"
+    if damaged == last and best.exists():
+        return f": to go on from the best checkpoint, copy {best} over it"
+    return ""

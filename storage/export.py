@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from handgrad.errors import UserError
 from handgrad.models.form import Form
+from handgrad.models.layers.operation import Layer
 from handgrad.models.sequence import SequenceModel
+from handgrad.models.twins import torch_twin
 
 TOLERANCE = 1e-4  # relative to the largest output, or absolute if that is below 1
 
@@ -37,13 +39,22 @@ def remove_outdated_onnx(folder: Path, weights: bytes) -> bool:
 
 
 @torch.no_grad()
-def require_equal(twin: nn.Module, model: nn.Module, form: Form) -> None:
-    """An edited cell or layer has torch.nn's weights, and not its results."""
+def equal_twin(model: nn.Module, form: Form) -> nn.Module:
+    """The model in torch.nn's layers, unless an edit has made it compute something else."""
+    for layer in model.modules():
+        if isinstance(layer, Layer) and layer.operation.written_forward.is_edited():
+            edited = layer.operation.written_forward.name
+            raise UserError(f"{edited}() has been edited, so this model has no export")
+    try:
+        twin = torch_twin(model, form)
+    except UserError as error:
+        raise UserError(f"{error}, so this model has no export") from error
     inputs = form.example(3)
     if (gap := _gap(twin(*inputs), model(*inputs))) > 100 * TOLERANCE:
         raise UserError(
             f"torch.nn's layers differ from this model's by {gap:.1e}, so it has no export"
         )
+    return twin
 
 
 def _gap(found: Tensor, wanted: Tensor) -> float:

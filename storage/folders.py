@@ -62,11 +62,6 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def cache_folder() -> Path:
-    """Where downloads are kept."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "handgrad"
-
-
 def safe_name(text: str) -> str:
     """`text` as a single file name that any system takes."""
     return re.sub(r"[^\w.,=+-]+", "_", text).strip(".")[:60] or "_"

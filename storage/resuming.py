@@ -10,20 +10,26 @@ from handgrad.storage import files
 from handgrad.storage.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 
 
-def starting_point(
-    folder: Path, settings: Mapping[str, Any], fingerprint: str
-) -> Checkpoint | None:
+def starting_point(folder: Path) -> Checkpoint | None:
     """The latest checkpoint, or None if the run never saved one."""
     last, best = (folder / files.CHECKPOINTS / f"{name}.ckpt" for name in ("last", "best"))
-    record = folder / files.RECORD
-    saved = [path for path in (last, best) if path.exists()]
-    checkpoint = read_checkpoint(saved[0]) if saved else None
-    content = checkpoint.content if checkpoint else None
-    # The very first best.ckpt is written just before the first last.ckpt.
-    if content and not last.exists() and content["epoch"] > 0:
-        raise UserError(f"{last} is missing: to go on from the best checkpoint, copy that there")
-    known = content or (files.read_json(record) if record.exists() else {})
-    if known.get("fingerprint", fingerprint) != fingerprint:
+    if last.exists():
+        return read_checkpoint(last)
+    if best.exists():
+        checkpoint = read_checkpoint(best)
+        if checkpoint.content["epoch"] > 0:  # the very first best.ckpt comes before any last.ckpt
+            raise UserError(
+                f"{last} is missing: to go on from the best checkpoint, copy that there"
+            )
+        return checkpoint
+    return None
+
+
+def require_same_run(
+    folder: Path, start: Checkpoint | None, settings: Mapping[str, Any], fingerprint: str
+) -> None:
+    content, record = start.content if start else None, folder / files.RECORD
+    if not start and record.exists() and files.read_json(record)["fingerprint"] != fingerprint:
         raise UserError(
             f"the data has changed since {folder} began: restore it, or start a new run"
         )
@@ -37,7 +43,6 @@ def starting_point(
         raise UserError(
             f"{folder} has done {content['epoch'] + 1} epochs: trainer.max_epochs cannot be fewer"
         )
-    return checkpoint
 
 
 def mend_best(start: Checkpoint) -> Checkpoint:

@@ -2,11 +2,14 @@
 
 import hashlib
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from importlib.util import find_spec
 from math import isfinite, nan
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from handgrad.errors import UserError
 from handgrad.storage.files import (
     METRICS,
     RECORD,
@@ -49,6 +52,7 @@ class Entry:
     settings: dict[str, str]  # the swept ones
     key: str | None = None  # a hash of all its settings, and of the user's own code
     error: str | None = None
+    package: str | None = None  # a hash of handgrad's own code; format 1 has none
 
     @property
     def label(self) -> str:
@@ -62,19 +66,38 @@ def key_of(settings: dict[str, Any], source: dict[str, str]) -> str:
     return hashlib.sha256(repr(deciding).encode()).hexdigest()[:12]
 
 
+@cache
+def package_hash() -> str:
+    """Of the code that builds and trains a model, without its comments, when it was imported."""
+    digest = hashlib.sha256()
+    for package in ("handgrad.models", "handgrad.training"):
+        spec: Any = find_spec(package)
+        for file in sorted(Path(spec.origin).parent.rglob("*.py")):
+            lines = (line.partition(b"#")[0].rstrip() for line in file.read_bytes().splitlines())
+            digest.update(b"\n".join(filter(None, lines)))
+    return digest.hexdigest()[:8]
+
+
 def enter(sweep: Path, entry: Entry) -> Path:
     """The folder of an earlier job with the same settings, or else a new one."""
     earlier = (
-        file.parent
-        for file in sweep.glob(f"*/{JOB}")
-        if entry.key and read_json(file).get("key") == entry.key
+        run
+        for other, run in _jobs(sweep)
+        if entry.key and other.key == entry.key and other.package in (None, entry.package)
     )
     if (folder := next(earlier, None)) is None:
         folder = sweep / f"{entry.number}_{safe_name(entry.label)}"
         if folder.exists():
-            folder = folder.with_name(f"{folder.name}_{entry.key or entry.token}")
+            folder = folder.with_name(f"{folder.name}_{entry.token[:8]}")
     write_json(folder / JOB, asdict(entry))
     return folder
+
+
+def leave(run: Path, settings: dict[str, Any]) -> None:
+    """A job that goes on with other settings is no longer the job that its sweep asked for."""
+    entry = _entry(run / JOB)
+    if entry and key_of(settings, {}) != key_of(read_settings(run), {}):
+        write_json(run / JOB, asdict(replace(entry, key=None, token="resumed", error=None)))
 
 
 def collect(sweep: Path, token: str) -> list[Row]:
@@ -115,8 +138,16 @@ def collect_all(sweep: Path, token: str) -> list[Row]:
 
 
 def _jobs(sweep: Path) -> list[tuple[Entry, Path]]:
-    jobs = [(Entry(**read_json(file)), file.parent) for file in sorted(sweep.glob(f"*/{JOB}"))]
+    jobs = [(entry, run) for run in sorted(sweep.glob("*/")) if (entry := _entry(run / JOB))]
     return sorted(jobs, key=lambda job: (job[0].token, job[0].number))
+
+
+def _entry(file: Path) -> Entry | None:
+    """A job whose record is damaged is left as it is, and trained again in another folder."""
+    try:
+        return Entry(**read_json(file))
+    except (UserError, TypeError):
+        return None
 
 
 def _facts(run: Path) -> dict[str, str]:

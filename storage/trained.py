@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
 from pathlib import Path
@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from handgrad.errors import UserError
+from handgrad.inputs.file_format import FileFormat
+from handgrad.inputs.parts import Part
+from handgrad.inputs.preparation import Columns, Preparation
+from handgrad.inputs.text.preparation import TextPreparation
+from handgrad.inputs.text.vocabulary import UNKNOWN, tokenise
 from handgrad.models import RecurrentLayer
 from handgrad.models.sampling import draw_tokens
-from handgrad.readers.files import Spelling
 from handgrad.storage.checkpoint import read_checkpoint
-from handgrad.storage.parts import Part
-from handgrad.storage.preparation import Preparation, TextPreparation
-from handgrad.storage.preparation.base import Columns
-from handgrad.storage.preparation.vocabulary import UNKNOWN, tokenise
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -69,11 +69,13 @@ class Trained:
     notes: list[str] = field(default_factory=list)  # about the latest input
 
     def read(self, source: Any, labelled: bool, **spelling: str) -> Part:
-        """A file is taken to be spelt as the training data was, unless `spelling` differs."""
-        keys = self.config["data"].keys() & {key.name for key in fields(Spelling)}
-        usual = Spelling(**{key: self.config["data"][key] for key in keys})
+        """A file is read as the training data was, unless it or `spelling` shows otherwise."""
+        keys: dict[str, Any] = {
+            "encoding": self.config["data"].get("encoding", "utf-8"),
+            **spelling,
+        }
         self.notes = []
-        return self.preparation.read(source, replace(usual, **spelling), labelled, self.notes)
+        return self.preparation.read(source, FileFormat(**keys), labelled, self.notes)
 
     def prepare(self, source: Any, **spelling: str) -> tuple[Tensor, ...]:
         """The arguments for `model`, or for its export, as one batch."""

@@ -9,7 +9,8 @@ from support import ROOT
 
 TIERS = [
     ["errors"],
-    ["models", "conf", "readers"],
+    ["models", "conf"],
+    ["inputs"],
     ["storage"],
     ["gradients", "datamodules"],
     ["training", "checks"],
@@ -20,7 +21,7 @@ TIER = {package: tier for tier, packages in enumerate(TIERS) for package in pack
 BANNED = {
     "models": {"lightning", "hydra", "omegaconf"},
     "storage": {"lightning"},
-    "readers": {"torch", "lightning"},
+    "inputs": {"lightning"},
     "conf": {"torch", "lightning"},
 }
 PACKAGES = sorted(file.parent.name for file in ROOT.glob("*/__init__.py"))

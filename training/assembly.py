@@ -10,12 +10,15 @@ from torch import nn
 
 from handgrad.conf.schema import Config, TrainerConfig
 from handgrad.datamodules import DATA, Data
+from handgrad.datamodules.rereading import Original, reread
 from handgrad.errors import UserError
 from handgrad.models.building import build_model
 from handgrad.models.fingerprint import edited_layers
 from handgrad.models.layers.operation import Layer
+from handgrad.storage.checkpoint import Checkpoint
 from handgrad.training.capacity import refuse_if_too_large
 from handgrad.training.classification import Classification
+from handgrad.training.forecasting import Forecasting
 from handgrad.training.language import LanguageModelling
 from handgrad.training.regression import Regression
 from handgrad.training.task import Task
@@ -29,15 +32,28 @@ def choose_accelerator(config: TrainerConfig) -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def load_data(config: Config) -> Data:
-    return DATA.build(**config.data, seed=config.seed)
+def load_data(config: Config, earlier: Checkpoint | None = None) -> Data:
+    """With a checkpoint of the same run, the data must be what that was trained on."""
+    settings = config.data | {"seed": config.seed}
+    if config.model["name"] == "lenet" and settings.get("image") == "auto":
+        settings["image"] = "square"  # it takes nothing but images
+    if earlier is None:
+        return DATA.build(**settings)
+    original = Original(
+        earlier.preparation, earlier.content["fingerprint"], "first_format" in earlier.content
+    )
+    as_steps = config.model.get("read") == "pixels" or bool(config.model.get("window"))
+    return reread(settings, original, order_matters=as_steps)
 
 
 def assemble(
-    config: Config, folders: Sequence[Path] = (), accelerator: str | None = None
+    config: Config,
+    folders: Sequence[Path] = (),
+    accelerator: str | None = None,
+    earlier: Checkpoint | None = None,
 ) -> tuple[Data, Task]:
     """`folders` may hold the user's model class. The model must fit on any `accelerator` given."""
-    data = load_data(config)
+    data = load_data(config, earlier)
     if config.model.get("batch_norm") and data.batch_size == 1:
         raise UserError("batch norm needs a batch to normalise: set data.batch_size to 2 or more")
     batch = data.batch_size if data.form.causal else min(data.batch_size, len(data.parts["train"]))
@@ -57,7 +73,9 @@ def make_task(config: Config, data: Data, model: nn.Module) -> Task:
     options = config.optimizer, engine if engine in ("autograd", "manual") else "auto"
     if data.task == "language modelling":
         return LanguageModelling(model, *options)
-    targets, masked = data.preparation.targets, data.form.every_step or data.task == "forecasting"
+    if data.task == "forecasting":
+        return Forecasting(model, *options)
+    targets, masked = data.preparation.targets, data.form.every_step
     if data.task == "classification":
         return Classification(model, targets.size, *options, masked, targets.commonest)
     return Regression(model, *options, masked, targets.usual or [0.0], targets.scaler.std)

@@ -75,8 +75,8 @@ def columns(settings: Mapping[str, Any]) -> dict[str, Any]:
 
     A key that is unset, or belongs to another model, is 0 or "-".
     """
-    blanks = {int: 0, float: 0.0, int | None: 0, float | None: 0.0}
-    flat: dict[str, Any] = {key: blanks.get(kind, "-") for key, kind in all_keys().items()}  # type: ignore[call-overload]
+    blanks = {int: 0, float: 0.0, int | None: 0, float | None: 0.0, int | str | None: 0}
+    flat: dict[str, Any] = {key: blanks.get(kind, "-") for key, kind in all_keys().items()}
     for key, value in dotted(settings).items():
         if value is not None:
             flat[key] = value if type(value) in (int, float) else str(value)

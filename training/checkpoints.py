@@ -84,7 +84,7 @@ class Checkpoints(Checkpoint):
         self._obey(team.largest(self.signals.received))
 
     def _out_of_patience(self) -> bool:
-        return self.config.patience is not None and self.waited >= self.config.patience
+        return isinstance(self.config.patience, int) and self.waited >= self.config.patience
 
     def _obey(self, reason: int) -> None:
         if reason > DUE:

@@ -8,7 +8,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from handgrad.conf.schema import Config, TrainerConfig
 from handgrad.datamodules import Data
-from handgrad.errors import UserError
+from handgrad.inputs.file_format import KEYS
 from handgrad.storage.checkpoint import read_checkpoint
 from handgrad.storage.trained import Trained
 from handgrad.training.assembly import choose_accelerator, load_data, make_task
@@ -24,13 +24,9 @@ def evaluate(
     config = Config.from_plain(checkpoint.config)
     trained = Trained(checkpoint.model(trust), checkpoint.preparation, checkpoint.config)
     if source is None:
-        config.data |= {key: value for key, value in spelling.items() if key in config.data}
-        data = load_data(config)
-        if data.fingerprint != checkpoint.content["fingerprint"]:
-            raise UserError(
-                "the run's data has changed since training, so its test set is lost: "
-                "name a file to score"
-            )
+        keys = KEYS if "target" in config.data else config.data
+        config.data |= {key: value for key, value in spelling.items() if key in keys}
+        data = load_data(config, checkpoint)
     else:
         parts = {"test": trained.read(source, labelled=True, **spelling)}
         data = Data(parts, trained.preparation, batch_size=config.data.get("batch_size", 128))
@@ -45,4 +41,4 @@ def evaluate(
     )
     with any_cpu(config.trainer.precision):
         (metrics,) = trainer.test(make_task(config, data, trained.model), data, verbose=False)
-    return dict(metrics), trained.notes
+    return dict(metrics) | data.baselines(), trained.notes

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from handgrad.inputs.parts import Part
 from handgrad.models import layers
-from handgrad.storage.parts import Part
 from handgrad.storage.trained import output_of
 
 if TYPE_CHECKING:

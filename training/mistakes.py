@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from handgrad.gradients.board import as_code
-from handgrad.storage.parts import Part
-from handgrad.storage.preparation import Preparation, TablePreparation
+from handgrad.inputs.parts import Part
+from handgrad.inputs.preparation import Preparation
+from handgrad.inputs.tables.preparation import TablePreparation
 from handgrad.storage.trained import output_of
 from handgrad.training.filters import stretched
 

@@ -1,4 +1,4 @@
-"""Regression and forecasting: values for each example, or for each of its steps."""
+"""Regression: values for each example, or for each of its steps."""
 
 from collections.abc import Sequence
 
@@ -34,7 +34,10 @@ class Regression(Task):
             metric.set_dtype(torch.float64)  # squares in the user's units can pass float32's range
 
     def score(self, output: Tensor, y: Tensor, masked: bool) -> Score:
-        units = self.units = self.units.to(y.device)
+        self.units = self.units.to(y.device)
+        return self.score_in_units(output, y, self.units, masked)
+
+    def score_in_units(self, output: Tensor, y: Tensor, units: Tensor, masked: bool) -> Score:
         if masked and output.shape == y.shape and not (known := ~y.isnan()).all():
             output, y, units = output[known], y[known], units.expand_as(y)[known]
         in_units = ((values.detach() * units).flatten() for values in (output, y))

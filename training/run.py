@@ -16,17 +16,19 @@ from handgrad.gradients import Finding, GradientMonitor
 from handgrad.gradients.diagnosis import with_one_remedy
 from handgrad.gradients.summary import summary
 from handgrad.gradients.watcher import name_filter
+from handgrad.inputs.text.preparation import TextPreparation
 from handgrad.models.building import source_of
 from handgrad.models.fingerprint import Fingerprint, edited_layers
 from handgrad.storage import files
 from handgrad.storage.checkpoint import FORMAT_VERSION, Checkpoint, read_checkpoint
-from handgrad.storage.preparation import TextPreparation
+from handgrad.storage.sweeps import package_hash
 from handgrad.training import team
 from handgrad.training.assembly import assemble, choose_accelerator, engines_used
 from handgrad.training.board import RESULT_EVENTS, RunLogger
 from handgrad.training.checkpoints import AlreadyRead, Checkpoints
 from handgrad.training.divergence import Diverged, StopOnDivergence
 from handgrad.training.filters import show_filters
+from handgrad.training.length import settle_length
 from handgrad.training.mistakes import show_mistakes
 from handgrad.training.precision import any_cpu
 from handgrad.training.progress import Stopwatch, progress
@@ -40,10 +42,15 @@ class Run:
     Every process of a team makes one and calls `fit`, and the first one alone writes.
     """
 
-    def __init__(self, config: Config, folders: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, config: Config, folders: Sequence[Path] = (), earlier: Checkpoint | None = None
+    ) -> None:
         self.config = config
         self.accelerator = choose_accelerator(config.trainer)
-        self.data, self.task = assemble(config, folders, self.accelerator)
+        self.data, self.task = assemble(config, folders, self.accelerator, earlier)
+        batches = len(self.data.train_dataloader()) / team.size()
+        self._steps_an_epoch = ceil(batches / config.trainer.accumulate_grad_batches)
+        settle_length(config.trainer, self.data.task, self._steps_an_epoch)
         self._source = source_of(config.model["name"], folders)
         self._code = Fingerprint.of(
             self.task.model, self.data.form, config.model["name"], self._source
@@ -68,6 +75,8 @@ class Run:
                 f"the loss has changed since {start.path} was written: "
                 "undo the edit, or train in a new run_dir"
             )
+        if start.content.get("package", package_hash()) != package_hash():
+            print("handgrad's own code has changed since this run began, and now trains it on")
 
     def fit(
         self, folder: Path, swept: Iterable[str] = (), start: dict[str, Any] | None = None
@@ -87,6 +96,7 @@ class Run:
             "preparation": self.data.preparation.plain(),
             "code": asdict(self._code),
             "edited_loss": edited_layers(self.task.loss),
+            "package": package_hash(),
         }
         checkpoints = Checkpoints(
             folder / files.CHECKPOINTS, self.config.trainer, self._rising, extras, self._signals
@@ -102,7 +112,13 @@ class Run:
             trainer.logger = None  # the curves end with training
             (validation,) = trainer.validate(self.task, self.data, verbose=False)
             (test,) = trainer.test(self.task, self.data, verbose=False)
-            metrics = {**test, **validation, **training, "best/epoch": best["epoch"] + 1}
+            metrics = {
+                **test,
+                **self.data.baselines(),
+                **validation,
+                **training,
+                "best/epoch": best["epoch"] + 1,
+            }
             metrics["parameters"] = self.parameters
             for history in self._monitor.histories:
                 metrics |= summary(history)
@@ -166,7 +182,7 @@ class Run:
             "seed": self.config.seed,
             "parameters": self.parameters,
             "fingerprint": self.data.fingerprint,
-            "code": self._code.short(),
+            "code": f"{package_hash()}-{self._code.short()}",
             "edited": list(edited_layers(self.task)),
             "versions": {name: version(name) for name in ("handgrad", "torch", "lightning")},
         }
@@ -185,18 +201,17 @@ class Run:
         callbacks.append(StopOnDivergence(self.config.optimizer.lr))
         if isinstance(self.data.preparation, TextPreparation):
             callbacks.append(Samples(self.data.preparation))
-        batches = len(self.data.train_dataloader()) / team.size()
         trainer = Trainer(
             accelerator=self.accelerator,
             strategy="ddp" if team.size() > 1 else "auto",
             devices=config.devices,
             num_nodes=config.num_nodes,
             precision=config.precision,  # type: ignore[arg-type]
-            max_epochs=config.max_epochs,
+            max_epochs=int(config.max_epochs),
             gradient_clip_val=config.gradient_clip_val,
             gradient_clip_algorithm=config.gradient_clip_algorithm,
             accumulate_grad_batches=config.accumulate_grad_batches,
-            log_every_n_steps=min(ceil(batches / config.accumulate_grad_batches), 25),
+            log_every_n_steps=min(self._steps_an_epoch, 25),
             logger=logger,
             callbacks=callbacks,
             plugins=[team.Environment(), AlreadyRead(start or {})],

@@ -7,9 +7,9 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 
 from handgrad.gradients.board import as_code
+from handgrad.inputs.text.preparation import TextPreparation
+from handgrad.inputs.text.vocabulary import UNKNOWN
 from handgrad.models.sampling import draw_tokens
-from handgrad.storage.preparation import TextPreparation
-from handgrad.storage.preparation.vocabulary import UNKNOWN
 
 if TYPE_CHECKING:
     pass

@@ -9,6 +9,6 @@ data:
 optimizer:
   lr: 0.002
 trainer:
-  max_epochs: 30
-  patience: 10
+  max_epochs: auto
+  patience: auto
   gradient_clip_val: 1

@@ -7,6 +7,6 @@ data:
   name: table
   batch_size: 32
 trainer:
-  max_epochs: 30
-  patience: 10
+  max_epochs: auto
+  patience: auto
   gradient_clip_val: 1

@@ -9,5 +9,5 @@ data:
 optimizer:
   lr: 0.01
 trainer:
-  max_epochs: 5
+  max_epochs: auto
   gradient_clip_val: 1

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from copy import copy
 from typing import Any
 
+import torch
 from torch import nn
 
 from handgrad.errors import UserError
@@ -16,6 +17,7 @@ from handgrad.models.recurrent.rnn import RNN, RNNCell
 OURS: dict[object, type[RecurrentModule]] = {
     ours.twin: ours for ours in (RNN, GRU, LSTM, RNNCell, GRUCell, LSTMCell)
 }
+CELLS: dict[type, type] = {RNN: RNNCell, GRU: GRUCell, LSTM: LSTMCell}
 OPTIONS = ("num_layers", "nonlinearity", "bias", "batch_first", "dropout", "bidirectional")
 
 
@@ -44,17 +46,36 @@ def revert(model: nn.Module) -> Any:
         if isinstance(module, RecurrentModule):
             if module.learn_initial_state:
                 raise UserError("torch.nn's recurrent layers have no learned initial state")
-            if (
-                type(module) not in OURS.values()
-                or getattr(module, "nonlinearity", "") == "identity"
-            ):
+            if type(module) not in OURS.values() or not _computes_torchs_step(module):
                 raise UserError(f"torch.nn has no equal of {module}")
+    return with_torchs_layers(model)
+
+
+def with_torchs_layers(model: nn.Module) -> Any:
+    """The same weights in torch.nn's classes, whatever the equations have been edited to."""
 
     def replace(module: nn.Module) -> nn.Module:
         ours = isinstance(module, RecurrentModule)
         return _rebuild(module, module.twin) if ours else module  # type: ignore[arg-type]
 
     return replace_all(model, replace, {})
+
+
+@torch.no_grad()
+def _computes_torchs_step(layer: RecurrentModule) -> bool:
+    """Tried on small and large values, since an edit such as a clamp may show only on some."""
+    nonlinearity = {"nonlinearity": layer.nonlinearity} if isinstance(layer, RNN | RNNCell) else {}
+    if nonlinearity.get("nonlinearity") == "identity":
+        return False
+    kind: Any = CELLS.get(type(layer), type(layer))
+    with torch.random.fork_rng([]), torch.device("cpu"):
+        ours = kind(4, 4, **nonlinearity, dtype=torch.float64, engine="autograd")
+        ours.equations = layer.equations
+        scales = torch.logspace(-2, 6, 64, dtype=torch.float64)[:, None]
+        x, *states = scales * torch.randn(1 + len(ours.equations.states), 64, 4)
+        state = tuple(states) if len(states) > 1 else states[0]
+        pairs = zip(ours(x, state), kind.twin.forward(ours, x, state), strict=True)
+        return all(torch.allclose(found, right, rtol=1e-7, atol=1e-7) for found, right in pairs)
 
 
 def replace_all(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from handgrad.errors import UserError
 from handgrad.models.recurrent.module import RecurrentModule
@@ -12,6 +13,8 @@ from handgrad.models.recurrent.module import RecurrentModule
 @torch.no_grad()
 def orthogonal_(layer: RecurrentModule, gain: float = 1.0) -> None:
     """Make each gate's recurrent matrix orthogonal, times `gain`: its spectral radius."""
+    if is_parametrized(layer):
+        raise UserError("a parametrised weight is computed anew each time: initialise it first")
     for suffix in layer.suffixes:
         _, W_hh, *_ = layer.weights(suffix)
         for gate in layer.equations.gates:

@@ -95,6 +95,13 @@ def test_training(handgrad):
 
 
 @pytest.mark.long
+def test_tables(handgrad):
+    outcome = handgrad("bench", "tables", "--rounds", 1, "--scale", 0.005, "--json")
+    sizes = [table["file MB"] for table in json.loads(outcome.out)["tables"]]
+    assert sizes[:2] == pytest.approx([0.5, 0.5], rel=0.1)
+
+
+@pytest.mark.long
 def test_commands(handgrad):
     outcome = handgrad("bench", "commands", "--rounds", 1, "--scale", 0.005, "--json")
     timings = {timing["what"]: timing for timing in json.loads(outcome.out)["commands"]}

@@ -102,3 +102,11 @@ def test_so_does_the_check_of_a_cell_that_cannot_be_compiled(monkeypatch):
     monkeypatch.setitem(globals(), "GAIN", 3.0)
     with pytest.raises(UserError, match="step_backward does not match step"):
         layer(leaf(5, 2, 3))
+
+
+def test_a_change_between_forward_and_backward_gives_no_wrong_gradient(monkeypatch):
+    changes = {"step": nested_step, "step_backward": lambda dh, h: scaled(dh * (1 - h**2))}
+    output, _ = layer_with("manual", **changes)(leaf(5, 2, 3))
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    with pytest.raises(RuntimeError, match="changed between the forward and the backward"):
+        output.sum().backward()

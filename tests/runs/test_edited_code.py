@@ -13,6 +13,8 @@ import torch
 
 from handgrad.models import MLP
 from handgrad.models.layers import activations, losses
+from handgrad.models.recurrent import lstm
+from handgrad.storage import sweeps
 from handgrad.storage.trained import load
 from support import ROOT, edit
 
@@ -133,3 +135,37 @@ def test_a_run_uses_an_edit_in_the_layers_file_and_says_so():
     assert "edited: relu(); the written code runs" in out
     assert json.loads(Path("run/run.json").read_text())["edited"] == ["relu"]
     assert json.loads(Path("run/metrics.json").read_text())["test/acc"] < 0.2
+
+
+def test_so_is_one_inside_the_users_own_model(train, handgrad, monkeypatch):
+    Path("mine/edited_net.py").write_text(
+        "from handgrad.models import MLP\n"
+        "class Net(MLP):\n"
+        "    def __init__(self): super().__init__(64, [8], 10)\n"
+    )
+    train(*OWN)
+    edit(monkeypatch, MLP.forward, "self.output(a)", "-self.output(a)")
+    assert "gives other answers" in handgrad("evaluate", "run", *TRUST).err
+
+
+def test_a_file_that_is_imported_by_its_name_is_kept_too(train):
+    by_name = "import importlib\nsquash = importlib.import_module('squashing').squash"
+    Path("mine/edited_net.py").write_text(NET.replace("from squashing import squash", by_name))
+    train(*OWN)
+    assert Path("run/source/squashing.py").exists()
+
+
+def test_an_edit_that_shows_only_on_large_values_has_no_export(train, handgrad, monkeypatch):
+    edit(monkeypatch, activations.relu, "where(off, 0, z)", "where(off, 0, z).clamp(max=1e4)")
+    edit(monkeypatch, lstm.step, "f * c_prev + i * g", "(f * c_prev + i * g).clamp(-50, 50)")
+    for model in ("mlp", "lstm"):
+        train(f"model={model}", "model.engine=autograd", "gradients=none", folder=model)
+        assert "has no export" in handgrad("export", model, "--no-onnx").err
+    assert handgrad("compare", "lstm", "--engine", "autograd").failed
+
+
+def test_a_sweep_trains_again_after_an_edit_to_handgrad(handgrad, monkeypatch):
+    sweep = ["train", "-m", "model=mlp", "gradients=none", "trainer.max_epochs=1", "run_dir=sweep"]
+    handgrad(*sweep)
+    monkeypatch.setattr(sweeps, "package_hash", lambda: "edited")
+    assert "has finished" not in handgrad(*sweep).out

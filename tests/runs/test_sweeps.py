@@ -127,3 +127,12 @@ def test_a_log_panel_marks_the_mean_that_the_table_gives(tmp_path, values):
     (mean,) = (line for line in lines if line.get_marker() != "o")
     marked = mean.get_xdata() if len(values) == 1 else mean.get_ydata()
     assert list(marked) == pytest.approx([log10(5000)] * len(values))
+
+
+def test_a_job_that_was_resumed_with_other_settings_is_not_taken_for_the_old_one(handgrad):
+    handgrad("train", "-m", *SMALL, "optimizer.lr=0,0.01")
+    handgrad("resume", "sweep/0_optimizer.lr=0", "optimizer.lr=0.02", "trainer.max_epochs=3")
+    Path("sweep/1_optimizer.lr=0.01/job.json").write_text("")
+    assert not handgrad("train", "-m", *SMALL, "optimizer.lr=0,0.01").failed
+    accuracy = {float(row["optimizer.lr"]): float(row["test/acc mean"]) for row in table()}
+    assert accuracy[0] < 0.3 < 0.8 < min(accuracy[0.01], accuracy[0.02])

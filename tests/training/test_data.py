@@ -12,7 +12,7 @@ from torchvision.datasets import MNIST
 from handgrad.datamodules import DATA, Examples, TensorData
 from handgrad.datamodules.batches import Batches
 from handgrad.errors import UserError
-from handgrad.storage.parts import Dense
+from handgrad.inputs.parts import Dense
 from support import idx_files
 
 FILES = idx_files()

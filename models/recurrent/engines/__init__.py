@@ -20,9 +20,9 @@ def run(
     autocast = bridge.autocasting(device) and dtype != torch.float64
     _check(operands, device, dtype, autocast)
     _check_shapes(operands, len(equations.gates))
-    name, engine, programs = choose(asked, equations, operands, steps.count)
+    name, engine, programs, version = choose(asked, equations, operands, steps.count)
     dtype = torch.get_autocast_dtype(device.type) if autocast else dtype
-    job = Job(equations, steps, asked, recorder, programs, dtype)
+    job = Job(equations, steps, asked, recorder, programs, version, dtype)
     if dtype.itemsize >= 4:
         output, final, _ = bridge.run(engine, job, operands)
         return name, output, final

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from handgrad.models.hand_derived import batched, refuse_double_backward
+from handgrad.models.recurrent.engines.guard import version
 from handgrad.models.recurrent.engines.job import Engine, Job, Operands, Outcome, or_zeros
 from handgrad.models.recurrent.engines.loop import by_autograd
 
@@ -37,8 +38,14 @@ class _ThroughTime(torch.autograd.Function):
         operands = Operands.from_flat(saved[: len(needed)], len(job.equations.states))
         # A view may hold its minus sign apart from its numbers, where no kernel would see it.
         d_output, *d_final = (None if d is None else d.resolve_neg() for d in incoming)
+        again = job.engine == "auto" and (torch.is_grad_enabled() or batched(incoming))
         with without_autocast(operands.x.device):
-            if job.engine == "auto" and (torch.is_grad_enabled() or batched(incoming)):
+            if (again or job.programs is None) and version(job.equations) != job.version:
+                raise RuntimeError(
+                    "something that the cell reads changed between the forward and the backward "
+                    "pass: change it after backward(), or use engine='autograd'"
+                )
+            if again:
                 return (
                     None,
                     None,

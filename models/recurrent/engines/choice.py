@@ -1,6 +1,7 @@
 """Which engine runs a call. Only `auto` may fall back: a named engine runs or raises."""
 
 import warnings
+from collections.abc import Hashable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -25,9 +26,10 @@ class Choice(NamedTuple):
     name: str
     engine: Engine | None = None  # None where autograd finds the gradients
     programs: Programs | None = None
+    version: Hashable = None  # of the cell
 
 
-AUTOGRAD, MANUAL = Choice("autograd"), Choice("manual", manual)
+AUTOGRAD = Choice("autograd")
 
 
 def choose(asked: str, equations: Equations, operands: Operands, steps: int) -> Choice:
@@ -38,6 +40,7 @@ def choose(asked: str, equations: Equations, operands: Operands, steps: int) -> 
     if asked != "auto":
         refuse_transforms(asked)
     verdict, x = examine(equations), operands.x
+    by_hand = Choice("manual", manual, None, verdict.version)
     obstacle = "the weights are complex" if x.is_complex() else verdict.needs_autograd
     if verdict.stale:
         obstacle = f"step_backward does not match step: {verdict.stale}"
@@ -45,7 +48,7 @@ def choose(asked: str, equations: Equations, operands: Operands, steps: int) -> 
         if obstacle:
             raise UserError(f"engine={asked!r} cannot run, as {obstacle}. Use engine='autograd'")
         if asked == "manual":
-            return MANUAL
+            return by_hand
         if obstacle := _not_compilable(verdict, x.device, operands):
             raise UserError(f"engine='compiled' cannot run {obstacle}. Use engine='manual'")
     elif obstacle:
@@ -53,10 +56,11 @@ def choose(asked: str, equations: Equations, operands: Operands, steps: int) -> 
             warnings.warn(f"{obstacle}. Using engine='autograd' instead", stacklevel=1)
         return AUTOGRAD
     elif x.device.type not in COMPILED_BY_DEFAULT or _not_compilable(verdict, x.device, operands):
-        return MANUAL if steps > 1 else AUTOGRAD
+        return by_hand if steps > 1 else AUTOGRAD
     assert isinstance(verdict.programs, Programs)
     # No rows means no arithmetic, so there is nothing to compile.
-    return Choice("compiled", _compiled(x.device.type) if x.shape[0] else manual, verdict.programs)
+    engine = _compiled(x.device.type) if x.shape[0] else manual
+    return Choice("compiled", engine, verdict.programs, verdict.version)
 
 
 def available(equations: Equations, device: torch.device) -> list[str]:

@@ -21,6 +21,7 @@ class Verdict(NamedTuple):
     needs_autograd: str | None = None  # why no hand-derived engine can run the cell
     stale: str | None = None  # how step_backward differs from the derivative of step
     programs: Programs | str = ""  # for the compilers, or what they cannot compile
+    version: Hashable = None
 
 
 @contextmanager
@@ -35,9 +36,13 @@ def examine(equations: Equations) -> Verdict:
     """Runs both functions at every call, since anything that they read may have changed."""
     if equations.step_backward is None:
         return Verdict(needs_autograd="the cell has no step_backward")
+    return _examine(equations, *version(equations))
+
+
+def version(equations: Equations) -> tuple[tuple[Program, Program] | str, Hashable]:
+    """What the two functions compute now: their programs, or else their results on a sample."""
     recorded = record(equations)
-    sample = _sample_results(equations) if isinstance(recorded, str) else None
-    return _examine(equations, recorded, sample)
+    return recorded, _sample_results(equations) if isinstance(recorded, str) else None
 
 
 @lru_cache(maxsize=256)
@@ -45,7 +50,6 @@ def examine(equations: Equations) -> Verdict:
 def _examine(
     equations: Equations, recorded: tuple[Program, Program] | str, sample: Hashable
 ) -> Verdict:
-    """`sample` tells apart the versions of a cell that has no programs."""
     arguments = _made_up(equations.arguments, tuple(equations.parameters))
     incoming = _made_up(equations.incoming, ())
     with torch.random.fork_rng(devices=[]):  # step itself may draw random numbers
@@ -53,8 +57,8 @@ def _examine(
             return Verdict(needs_autograd=reason)
         stale = _disagreement(equations, arguments, incoming)
     if isinstance(recorded, str):
-        return Verdict(None, stale, recorded)
-    return Verdict(None, stale, programs(equations, *recorded))
+        return Verdict(None, stale, recorded, (recorded, sample))
+    return Verdict(None, stale, programs(equations, *recorded), (recorded, sample))
 
 
 def _made_up(names: tuple[str, ...], per_unit: tuple[str, ...]) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """What an engine is given: one direction of one layer, over one batch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -65,6 +65,7 @@ class Job(NamedTuple):
     engine: str  # the one asked for, which may be "auto"
     recorder: Recorder | None
     programs: Programs | None  # for a compiled engine
+    version: Hashable  # of the cell, at the forward pass
     dtype: torch.dtype  # of the results; if it is half precision, the products may be too
 
 

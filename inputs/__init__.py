@@ -1,0 +1,1 @@
+"""From a user's file to tensors and back: reading and preparation, kind by kind."""

@@ -1,0 +1,1 @@
+"""Time series: tables whose rows have an order, cut into windows."""

@@ -1,0 +1,1 @@
+"""Tables: their layout, their columns, and the features that those become."""
