@@ -94,18 +94,32 @@ def _names(
     """Where this file or the run's own had no header, columns go by their positions."""
     stored, cells = expected.layout, header or [""] * width
     if stored and stored.names and not (header and stored.header):
-        without_target = [name for name in stored.names if name != expected.target]
-        for names in (stored.names, without_target):
-            if len(names) == width:
-                return names
-        raise UserError(
-            f"{source} has {width} columns. Without a header it needs the training data's "
-            f"{len(stored.names)}, or {len(without_target)} without the target"
-        )
+        return _by_position(stored.names, expected.target, width, rows, source)
     if stored and not stored.names:  # a run of format 1 may have taken its names from a row of data
         fitting = (row for row in [cells, *rows] if set(expected.inputs) <= set(row))
         cells = next(fitting, cells)
     return [" ".join(name.split()) or f"column {place + 1}" for place, name in enumerate(cells)]
+
+
+def _by_position(
+    names: list[str], target: str | None, width: int, rows: list[list[str]], source: str
+) -> list[str]:
+    """The file has the training data's columns, with or without the target."""
+    without_target = [name for name in names if name != target]
+    filled = max((k + 1 for row in rows for k, cell in enumerate(row) if cell), default=width)
+    fitting = [option for option in (names, without_target) if filled <= len(option) <= width]
+    if not fitting:
+        raise UserError(
+            f"{source} has {width} columns. Without a header it needs the training data's "
+            f"{len(names)}, or {len(without_target)} without the target"
+        )
+    if len(fitting) > 1 and names[-1] != target:
+        raise UserError(
+            f"{source}: its last column is empty, so it is unclear whether column "
+            f"{names.index(str(target)) + 1} is the target: write NA for a missing value, "
+            "or remove the last separator"
+        )
+    return fitting[0] + [f"column {place + 1}" for place in range(len(fitting[0]), width)]
 
 
 def _sample(content: bytes, start: Start) -> list[Sequence[str]]:

@@ -102,7 +102,7 @@ def assign_roles(table: Table, target: Column, train: np.ndarray, wishes: Wishes
             roles.categories.append(column)
         elif role == "varied":
             varied.append(column)
-        elif column.kind != "empty" or column.name != f"column {table.columns.index(column) + 1}":
+        elif not table.is_padding(column):
             roles.unused[column.name] = role
 
     longest = max(varied, key=_words, default=None)
@@ -147,6 +147,8 @@ def label_role(column: Column, train: np.ndarray) -> str:
 def identifies_rows(column: Column) -> bool:
     """In a file sorted by its target, such a column would give the answer away."""
     values = column.numbers
+    if (missing := np.isnan(values)).any() and missing.mean() < 0.1:
+        values = values[~missing]
     for some in (values[:100], values):  # the first few settle most columns
         if len(some) < FEWEST_IDS or (some % 1 != 0).any() or len(np.unique(some)) < len(some):
             return False

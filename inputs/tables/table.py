@@ -102,7 +102,14 @@ class Table:
             for column in self.columns
             if replace(column.notation, column="") not in usual
         ]
-        return replace(self.layout, notations=notations)
+        names = list(self.layout.names)
+        while len(names) > 1 and self.is_padding(self.columns[len(names) - 1]):
+            names.pop()
+        return replace(self.layout, names=names, notations=notations)
+
+    def is_padding(self, column: Column) -> bool:
+        """A separator at the end of each row makes a column with no name and no cells."""
+        return column.kind == "empty" and column.name == f"column {self.columns.index(column) + 1}"
 
     def summary(self) -> list[str]:
         return [self.decided_layout().summary(), self.account.summary()]

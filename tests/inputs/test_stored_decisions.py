@@ -45,6 +45,9 @@ def test_columns_without_a_header_go_by_position(train, handgrad):
     for new in (frame, frame.drop(columns="kind"), frame[:1]):
         answers, _ = predicted(handgrad, new.to_csv(header=False, index=False))
         assert answers["prediction"].tolist() == frame["kind"][: len(new)].tolist()
+    assert len(predicted(handgrad, "Fern,10,3000,clay,2020-01-05,\n")[0]) == 1
+    Path("new.csv").write_text("10,3000,clay,2020-01-05,\n")
+    assert "unclear whether column 1" in handgrad("predict", "run", "new.csv").err
     from_frame = load("run").predict(pd.read_csv("t.csv", header=None))
     assert from_frame["prediction"].tolist() == frame["kind"].tolist()
     assert not handgrad("evaluate", "run").failed

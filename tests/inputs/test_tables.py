@@ -217,6 +217,7 @@ def test_any_number_of_copies_stay_together_unless_repeats_are_natural():
 def test_an_identifier_is_known_by_its_values():
     frame = CLEAN.assign(customer=1000 + np.arange(120) ** 2)
     assert load(frame).fingerprint == load(TEXT).fingerprint
+    assert load(frame.replace(1004, np.nan)).fingerprint == load(TEXT).fingerprint
     assert "customer" in load(frame, numbers=["customer"]).preparation.numbers
 
 

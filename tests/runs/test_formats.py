@@ -52,3 +52,15 @@ def test_it_answers_scores_and_resumes(handgrad, stored):
     assert "Going on from step" in handgrad("resume", "run", "trainer.max_epochs=2").out
     assert json.loads(Path("run/metrics.json").read_text())["train/epochs"] == 2
     assert not handgrad("report", "run").failed
+
+
+def test_a_run_whose_file_format_1_misread_says_what_changed_and_still_predicts(handgrad):
+    write_data()
+    shutil.copytree(Path(__file__).parent / "format_1/table", "run")
+    shutil.copy("run/checkpoints/last.ckpt", "run/checkpoints/best.ckpt")
+    plants().assign(soil=["Bb", "bb"] * 60).to_csv("plants.csv", index=False)
+    for words in (["evaluate", "run"], ["resume", "run", "trainer.max_epochs=2"]):
+        refusal = handgrad(*words).err
+        assert "now 'Bb', 'bb'" in refusal
+        assert "train again" in refusal
+    assert not handgrad("predict", "run", "plants.csv").failed
