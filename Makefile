@@ -16,7 +16,7 @@ test-all: lint
 # Every check and timing that needs a GPU.
 test-gpu: install
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no CUDA GPU')"
-	$(BIN)/pytest -n 4 tests/cuda/kernel_checks.py tests/commands/test_train.py::test_on_a_gpu
+	$(BIN)/pytest -n 4 tests/compiler/cuda/kernel_checks.py tests/scripts/test_train.py::test_on_a_gpu
 	$(BIN)/handgrad compare lstm gru rnn peephole_lstm --device cuda --dtype float32
 	$(BIN)/handgrad bench --device cuda --engine compiled --seconds 0.1 --cell lstm --cell gru
 

@@ -17,7 +17,7 @@ from handgrad.benchmarks.measure import Work, interleaved
 from handgrad.conf.schema import Config, TrainerConfig
 from handgrad.gradients import clip_by_norm_
 from handgrad.models import LSTM, MLP, LeNet, convert, receptive_field, revert, trace
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 from handgrad.models.twins import torch_twin
 from handgrad.storage.trained import load
 from handgrad.training.run import Run
@@ -62,7 +62,7 @@ def time_calls() -> Iterator[Timing]:
     for batch in (8, 512):
         x = torch.randn(batch, 1, 28, 28)
         for model in (MLP(784, [300, 100], 10), LeNet()):
-            twin = torch_twin(model, Form((1, 28, 28), 10)).train()
+            twin = torch_twin(model, DataShape((1, 28, 28), 10)).train()
             what = f"{type(model).__name__}, forward and backward at batch {batch}"
             yield _timed(what, partial(_step, model, x), partial(_step, twin, x))
     yield _timed("receptive_field", partial(receptive_field, LeNet()))
@@ -85,7 +85,7 @@ def time_calls() -> Iterator[Timing]:
             Run(config).fit(Path(folder))
         yield _timed("load", partial(load, folder))
         trained = load(folder)
-    plain = torch_twin(trained.model, trained.preparation.form).requires_grad_(False)
+    plain = torch_twin(trained.model, trained.preparation.data_shape).requires_grad_(False)
     for count in (10, 50_000):
         images = np.random.default_rng(0).integers(17, size=(count, 1, 8, 8), dtype=np.uint8)
         bare = partial(lambda x: plain(torch.from_numpy(x).float()).softmax(1), images)

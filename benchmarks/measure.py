@@ -14,7 +14,7 @@ from time import perf_counter
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from handgrad.models.recurrent.engines.cpu import machine, matrices, memory
+from handgrad.compiler.cpu import machine, matrices, memory
 
 Work = Callable[[], object]
 

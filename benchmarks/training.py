@@ -110,10 +110,10 @@ def _handgrad_seconds(run: Run) -> float:
 def _usual_seconds(name: str, run: Run) -> float:
     """On the same training and validation images as `run`."""
     loaders = []
-    for part in ("train", "val"):
-        examples: Any = run.data.parts[part]
+    for split in ("train", "val"):
+        examples: Any = run.data.splits[split]
         images, y = examples.x[examples.rows, 0].cpu(), examples.y[examples.rows].cpu()
-        loaders.append(DataLoader(_UsualDataset(images, y), BATCH, shuffle=part == "train"))
+        loaders.append(DataLoader(_UsualDataset(images, y), BATCH, shuffle=split == "train"))
     with TemporaryDirectory() as folder:
         trainer = Trainer(
             accelerator=run.accelerator,

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from handgrad.conf.mistakes import explain, refuse_added_keys
+from handgrad.conf.messages import explain, refuse_added_keys
 from handgrad.conf.overrides import for_hydra
 from handgrad.conf.schema import SCHEMAS, Config
 from handgrad.errors import UserError, choose

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from handgrad.conf.mistakes import all_keys, explain
+from handgrad.conf.messages import all_keys, explain
 from handgrad.conf.overrides import PATH_KEYS
 from handgrad.conf.schema import CHANGEABLE, SCHEMAS, Config
 from handgrad.errors import UserError, unknown

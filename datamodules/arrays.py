@@ -7,13 +7,13 @@ import torch
 
 from handgrad.datamodules.base import DATA, Data
 from handgrad.datamodules.copies import Inputs, shared_with_training
-from handgrad.datamodules.splits import Shares, three_ways
+from handgrad.datamodules.splitting import Shares, three_ways
 from handgrad.errors import UserError
 from handgrad.inputs.arrays import preparation as arrays
 from handgrad.inputs.arrays.npz import Arrays, checked, read_arrays
 from handgrad.inputs.labels import Labels
-from handgrad.inputs.parts import Part
 from handgrad.inputs.scaling import Scaler
+from handgrad.inputs.splits import Split
 from handgrad.inputs.targets import FEW, MOST_CLASSES, Classes, Values, infer_task
 
 
@@ -58,23 +58,23 @@ def load(path: str, task: str = "auto", **options: Any) -> Data:
         every_step=every_step,
         white=255 if pictures else None,
     )
-    whole = preparation.part(given, labelled=True)
+    whole = preparation.as_split(given, labelled=True)
     targets.fit(whole.y[train])
-    parts: dict[str, Part] = {name: whole.only(chosen) for name, chosen in rows.items()}
-    parts |= {name: preparation.part(other, labelled=True) for name, other in held.items()}
+    splits: dict[str, Split] = {name: whole.only(chosen) for name, chosen in rows.items()}
+    splits |= {name: preparation.as_split(other, labelled=True) for name, other in held.items()}
     where = " at every step" if every_step else ""
-    return Data(parts, preparation, [f"y{where}: {targets.summary(task)}", *notes], **options)
+    return Data(splits, preparation, [f"y{where}: {targets.summary(task)}", *notes], **options)
 
 
 def _held_out(found: dict[str, np.ndarray], path: str) -> dict[str, Arrays]:
     """The validation and test examples that the file supplies."""
     held = {}
-    for part in ("val", "test"):
-        if any(name.endswith(part) for name in found):
+    for split in ("val", "test"):
+        if any(name.endswith(split) for name in found):
             for array in ("x", "y", "lengths") if "lengths" in found else ("x", "y"):
-                if f"{array}_{part}" not in found:
-                    raise UserError(f"{path} needs {array}_{part}; it has {', '.join(found)}")
-            held[part] = checked(found, path, f"_{part}")
+                if f"{array}_{split}" not in found:
+                    raise UserError(f"{path} needs {array}_{split}; it has {', '.join(found)}")
+            held[split] = checked(found, path, f"_{split}")
     return held
 
 

@@ -12,8 +12,8 @@ from lightning import LightningDataModule
 from handgrad.datamodules.augmentation import Distortion
 from handgrad.datamodules.batches import Batches
 from handgrad.errors import UserError, require_positive
-from handgrad.inputs.parts import Part
 from handgrad.inputs.preparation import Preparation
+from handgrad.inputs.splits import Split
 from handgrad.models.registry import Registry
 
 MOST_ON_DEVICE = 2**30  # bytes; larger data sets go to a GPU batch by batch
@@ -24,7 +24,7 @@ class Data(LightningDataModule):
 
     def __init__(
         self,
-        parts: dict[str, Part],
+        splits: dict[str, Split],
         preparation: Preparation,
         notes: Sequence[str] = (),
         *,
@@ -37,11 +37,11 @@ class Data(LightningDataModule):
         require_positive(batch_size=batch_size)
         if not 0 <= num_workers <= 256:
             raise UserError(f"data.num_workers must be from 0 to 256, got {num_workers}")
-        self.parts, self.preparation, self.notes = parts, preparation, list(notes)
-        self.form, self.task = preparation.form, preparation.task
+        self.splits, self.preparation, self.notes = splits, preparation, list(notes)
+        self.data_shape, self.task = preparation.data_shape, preparation.task
         self.batch_size, self.num_workers, self.seed = batch_size, num_workers, seed
         self.distortion = Distortion(**distortion) if any(distortion.values()) else None
-        if self.distortion and len(self.form.input_shape) != 3:
+        if self.distortion and len(self.data_shape.input_shape) != 3:
             raise UserError("data.shift, rotate, zoom and flip are for images: leave them out")
         self._copies: dict[torch.Tensor, torch.Tensor] = {}
 
@@ -50,13 +50,13 @@ class Data(LightningDataModule):
         """A hash of the examples as read and split. How a file was spelt or named is not in it."""
         digest = hashlib.sha256()  # scaled or numbered, different data could look the same
         digest.update(repr(self.preparation.meanings()).encode())
-        for tensor in dict.fromkeys(t for part in self.parts.values() for t in part.examples()):
+        for tensor in dict.fromkeys(t for split in self.splits.values() for t in split.examples()):
             digest.update(str(tuple(tensor.shape)).encode())
             digest.update(tensor.contiguous().numpy().reshape(-1).view("u1").data)
         return digest.hexdigest()
 
     def baselines(self) -> dict[str, float]:
-        scores = self.preparation.baselines(self.parts["test"])
+        scores = self.preparation.baselines(self.splits["test"])
         return {f"test/{name}": score for name, score in scores.items()}
 
     def train_dataloader(self) -> Batches:
@@ -74,10 +74,10 @@ class Data(LightningDataModule):
         return self._batches("train", size, epoch=epoch, done=done, distortion=self.distortion)
 
     def val_dataloader(self) -> Batches:
-        return self._batches("val", self.parts["val"].evaluation_batch(self.batch_size))
+        return self._batches("val", self.splits["val"].evaluation_batch(self.batch_size))
 
     def test_dataloader(self) -> Batches:
-        return self._batches("test", self.parts["test"].evaluation_batch(self.batch_size))
+        return self._batches("test", self.splits["test"].evaluation_batch(self.batch_size))
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -89,19 +89,19 @@ class Data(LightningDataModule):
         )
 
     def _batches(self, name: str, size: int, **options: Any) -> Batches:
-        part = self.parts[name]
+        split = self.splits[name]
         if self.trainer:
             options |= {"rank": self.trainer.global_rank, "ranks": self.trainer.world_size}
             device = self.trainer.strategy.root_device
             if not self.num_workers and sum(t.nbytes for t in self._tensors()) <= MOST_ON_DEVICE:
                 self._copies = self._copies or {t: t.to(device) for t in self._tensors()}
-                moved: Any = {key: self._copies[t] for key, t in part.tensors().items()}
-                part = replace(part, **moved)
-        return Batches(part, size, workers=self.num_workers, **options)
+                moved: Any = {key: self._copies[t] for key, t in split.tensors().items()}
+                split = replace(split, **moved)
+        return Batches(split, size, workers=self.num_workers, **options)
 
     def _tensors(self) -> list[torch.Tensor]:
         return list(
-            dict.fromkeys(t for part in self.parts.values() for t in part.tensors().values())
+            dict.fromkeys(t for split in self.splits.values() for t in split.tensors().values())
         )
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from handgrad.datamodules.augmentation import Distortion
-from handgrad.inputs.parts import Batch, Part, masked
+from handgrad.inputs.splits import Batch, Split, masked
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Batches:
     `size` counts the examples of all `ranks` processes together.
     """
 
-    part: Part
+    split: Split
     size: int
     epoch: Callable[[], tuple[int, int]] | None = None
     done: Callable[[], int] = lambda: 0  # the batches that a resumed epoch has behind it
@@ -32,7 +32,7 @@ class Batches:
     ranks: int = 1
 
     def __post_init__(self) -> None:
-        count = len(self.part.order(self.size, None))
+        count = len(self.split.order(self.size, None))
         self._edges = [*range(0, count, self.size), count]
         if self.size > 1 and count > self.size and count % self.size == 1:
             del self._edges[-2]  # batch norm cannot train on one example: it joins the batch before
@@ -43,12 +43,12 @@ class Batches:
     def __iter__(self) -> Iterator[Batch]:
         """A generator, since Lightning starts a pass before it has restored its place."""
         seed = self.epoch() if self.epoch else None
-        order = self.part.order(self.size, np.random.default_rng(seed) if seed else None)
+        order = self.split.order(self.size, np.random.default_rng(seed) if seed else None)
         jobs = (
             (order[start:end], seed and (*seed, start + 1))
             for start, end in pairwise(self._edges[self.done() :])
         )
-        maker: Any = _Maker(self.part, self.distortion, self.rank, self.ranks)
+        maker: Any = _Maker(self.split, self.distortion, self.rank, self.ranks)
         if not self.workers:
             yield from map(maker.__getitem__, jobs)
             return
@@ -66,7 +66,7 @@ class Batches:
 
 @dataclass
 class _Maker:
-    part: Part
+    split: Split
     distortion: Distortion | None
     rank: int
     ranks: int
@@ -75,13 +75,13 @@ class _Maker:
         rows, seed = torch.as_tensor(job[0]), job[1]
         if self.ranks == 1:
             mine = slice(None)
-            x, *others, y = self.part.take(rows)
+            x, *others, y = self.split.take(rows)
         else:  # where the batch runs short, a process repeats examples, and those do not count
             places = torch.arange(
                 self.rank, max(len(rows), 2 * self.ranks), self.ranks, device=rows.device
             )
             mine = places % len(rows)  # type: ignore[assignment]
-            x, *others, y = self.part.take(rows[mine])
+            x, *others, y = self.split.take(rows[mine])
             y = masked(y, places >= len(rows))
         if self.distortion and seed:
             matrices = self.distortion.draw(len(rows), x, np.random.default_rng(seed))

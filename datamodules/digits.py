@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from handgrad.datamodules.base import DATA
-from handgrad.datamodules.splits import hold_out
+from handgrad.datamodules.splitting import hold_out
 from handgrad.datamodules.tensors import Examples, TensorData
 
 
@@ -16,6 +16,6 @@ def digits(**options: Any) -> TensorData:
 
     bunch = load_digits()
     x, y = torch.from_numpy(bunch.images)[:, None].byte(), torch.from_numpy(bunch.target)
-    parts = hold_out(np.arange(len(x)), 0.2, 0, "test_fraction")  # no setting moves the test set
-    train, test = (Examples(x[rows], y[rows]) for rows in parts)
+    splits = hold_out(np.arange(len(x)), 0.2, 0, "test_fraction")  # no setting moves the test set
+    train, test = (Examples(x[rows], y[rows]) for rows in splits)
     return TensorData(train, test, list("0123456789"), white=16, **options)

@@ -8,13 +8,13 @@ import torch
 
 from handgrad.datamodules.base import DATA, Data
 from handgrad.datamodules.copies import Inputs, shared_with_training
-from handgrad.datamodules.splits import Shares, three_ways
+from handgrad.datamodules.splitting import Shares, three_ways
 from handgrad.errors import UserError
 from handgrad.inputs.arrays import images
 from handgrad.inputs.arrays.preparation import ArrayPreparation, as_labels
 from handgrad.inputs.files import cache_folder
-from handgrad.inputs.parts import Part
 from handgrad.inputs.scaling import Scaler
+from handgrad.inputs.splits import Split
 from handgrad.inputs.targets import Classes
 
 LARGEST_SIZE = 1024
@@ -60,7 +60,7 @@ def load(path: str, size: int = 32, rounds_pixels: bool = False, **options: Any)
         [channels, size, size], scaler, targets, white=255, rounds_pixels=rounds_pixels
     )
     whole = preparation.pictures(pixels, files, y)
-    parts: dict[str, Part] = {name: whole.only(rows[name]) for name in ("train", "val", "test")}
+    splits: dict[str, Split] = {name: whole.only(rows[name]) for name in ("train", "val", "test")}
     kind = "grey" if grey else "colour"
     summary = f"{len(files):,} {kind} images at {size}×{size}: {targets.summary()}"
-    return Data(parts, preparation, [summary, *notes], **options)
+    return Data(splits, preparation, [summary, *notes], **options)

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from handgrad.datamodules.base import DATA, Data
-from handgrad.datamodules.splits import in_time
+from handgrad.datamodules.splitting import in_time
 from handgrad.errors import UserError, require_positive
 from handgrad.inputs.file_format import FileFormat
-from handgrad.inputs.parts import Part, Windows
 from handgrad.inputs.scaling import Scaler
 from handgrad.inputs.series.history import Ending, Scale, carried_forward
 from handgrad.inputs.series.preparation import SeriesPreparation
 from handgrad.inputs.series.screening import helpful
 from handgrad.inputs.series.seasons import season_of, seasonal_error
 from handgrad.inputs.series.timeline import Grouping, Timeline, find_time, timeline
+from handgrad.inputs.splits import Split, Windows
 from handgrad.inputs.tables.categories import fit_levels
 from handgrad.inputs.tables.column import Column
 from handgrad.inputs.tables.layout import Layout
@@ -80,12 +80,12 @@ def load(
     wanted = {table.find(word) for word in (*wishes.columns, *wishes.numbers, *wishes.categories)}
     if optional := [c for c in roles.numbers[1:] + roles.categories if c not in wanted]:
         _drop_idle(optional, roles, *_fit(table, roles, plan, []))
-    preparation, parts = _fit(table, roles, plan, notes)
+    preparation, splits = _fit(table, roles, plan, notes)
     preparation.time = clock[0].name if clock else None
     preparation.time_parts = [column.name for column in clock[1:]]
     preparation.group = groups[0].name if groups else None
     preparation.layout = table.decided_layout()
-    notes += _choose_seasonal_rule(preparation, season, plan, parts["val"])
+    notes += _choose_seasonal_rule(preparation, season, plan, splits["val"])
     if clock:
         preparation.endings = _endings(preparation, table, plan.times)
 
@@ -96,7 +96,7 @@ def load(
         task += f", in the order of {' and '.join(repr(column.name) for column in clock)}"
     else:
         task += ", in the file's order; see data.time"
-    every: dict[str, Part] = dict(parts)
+    every: dict[str, Split] = dict(splits)
     return Data(every, preparation, [task, *table.summary(), *roles.summary(), *notes], **options)
 
 
@@ -193,21 +193,21 @@ def _fit(
     else:
         preparation.scaler, preparation.past_change = scales[0].scaler, scales[0].past_change
         preparation.targets.scaler.std = [scales[0].future_change] * horizon
-    whole, parts = preparation.windows(found, scales), {}
+    whole, splits = preparation.windows(found, scales), {}
     for place, name in enumerate(("train", "val", "test")):
         spans = [(cut[place], cut[place + 1]) for cut in plan.cuts]
-        parts[name] = preparation.between(whole, spans, table.source)
-    return preparation, parts
+        splits[name] = preparation.between(whole, spans, table.source)
+    return preparation, splits
 
 
 def _drop_idle(
-    optional: list[Column], roles: Roles, every: SeriesPreparation, parts: dict[str, Windows]
+    optional: list[Column], roles: Roles, every: SeriesPreparation, splits: dict[str, Windows]
 ) -> None:
     """`every` and `parts` are fitted with all of the roles' columns."""
     widths = [1] * len(every.columns) + [len(levels) for levels in every.category_levels]
     edges = pairwise(accumulate(widths, initial=0))
     places = dict(zip(roles.numbers + roles.categories, edges, strict=True))
-    verdicts = helpful(parts["train"], parts["val"], [slice(*places[c]) for c in optional])
+    verdicts = helpful(splits["train"], splits["val"], [slice(*places[c]) for c in optional])
     for column, helps in zip(optional, verdicts, strict=True):
         if not helps:
             (roles.numbers if column in roles.numbers else roles.categories).remove(column)

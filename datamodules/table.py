@@ -8,11 +8,11 @@ import torch
 
 from handgrad.datamodules.base import DATA, Data
 from handgrad.datamodules.copies import Inputs
-from handgrad.datamodules.splits import Shares, three_ways
+from handgrad.datamodules.splitting import Shares, three_ways
 from handgrad.errors import require_positive
 from handgrad.inputs.file_format import FileFormat
-from handgrad.inputs.parts import Part
 from handgrad.inputs.scaling import Scaler
+from handgrad.inputs.splits import Split
 from handgrad.inputs.tables.column import Column
 from handgrad.inputs.tables.giveaways import giveaways
 from handgrad.inputs.tables.layout import Layout
@@ -96,14 +96,14 @@ def from_table(
         preparation.vocabulary = Vocabulary.fit(level, tokens.names, counts, vocabulary)
         preparation.text, preparation.max_length = roles.text.name, max_length
         preparation.longest = int(lengths[train].max())
-    whole = preparation.part(table, preparation.encode_target(answer), notes, sentences)
+    whole = preparation.as_split(table, preparation.encode_target(answer), notes, sentences)
     targets.fit(whole.y[train])
-    parts: dict[str, Part] = {name: whole.only(chosen) for name, chosen in rows.items()}
+    splits: dict[str, Split] = {name: whole.only(chosen) for name, chosen in rows.items()}
     if shape:
         notes.insert(0, f"each row is an image: data.image={'x'.join(map(str, shape))}")
     notes += giveaways(roles, y.numpy(), train)
     summary = [f"{answer.name!r}: {targets.summary(task)}", *table.summary(), *roles.summary()]
-    return Data(parts, preparation, summary + notes, **options)
+    return Data(splits, preparation, summary + notes, **options)
 
 
 def _classes(answer: Column, missing: list[str] | None) -> Classes:

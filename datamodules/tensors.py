@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from handgrad.datamodules.base import Data
-from handgrad.datamodules.splits import hold_out
+from handgrad.datamodules.splitting import hold_out
 from handgrad.inputs.arrays.preparation import ArrayPreparation
-from handgrad.inputs.parts import Dense, Part
 from handgrad.inputs.scaling import Scaler
+from handgrad.inputs.splits import Dense, Split
 from handgrad.inputs.targets import Classes, Values
 
 
@@ -53,9 +53,9 @@ class TensorData(Data):
         known, unknown = (
             Dense(rows=torch.arange(len(x)), x=x, y=y, scale=scaler) for x, y in (train, test)
         )
-        parts: dict[str, Part] = {
+        splits: dict[str, Split] = {
             "train": known.only(rest),
             "val": known.only(held),
             "test": unknown,
         }
-        super().__init__(parts, preparation, **options)
+        super().__init__(splits, preparation, **options)

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from handgrad.datamodules.base import DATA, Data
-from handgrad.datamodules.splits import in_time
+from handgrad.datamodules.splitting import in_time
 from handgrad.errors import UserError
 from handgrad.inputs.files import read_text
-from handgrad.inputs.parts import Part
+from handgrad.inputs.splits import Split
 from handgrad.inputs.text.preparation import TextPreparation
 from handgrad.inputs.text.vocabulary import Vocabulary, count_tokens, tokenise
 
@@ -42,9 +42,9 @@ def load(
     preparation = TextPreparation(
         known, steps, opening, count_tokens(training, known.size).tolist()
     )
-    parts: dict[str, Part] = {
+    splits: dict[str, Split] = {
         "train": preparation.stream(training, circular=True),
         "val": preparation.stream(tokens[held.start - 1 : held.stop]),  # a first token is only read
         "test": preparation.stream(tokens[test - 1 :]),
     }
-    return Data(parts, preparation, notes, **options)
+    return Data(splits, preparation, notes, **options)

@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from handgrad.inputs.file_format import FileFormat
-from handgrad.inputs.parts import Part
+from handgrad.inputs.splits import Split
 from handgrad.inputs.stored import Stored
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 
 Columns = dict[str, Any]
 """Part of a table of predictions: a list or an array for each heading."""
@@ -24,7 +24,7 @@ class Preparation(Stored):
     targets: Any  # Classes or Values
 
     @property
-    def form(self) -> Form:
+    def data_shape(self) -> DataShape:
         raise NotImplementedError
 
     @property
@@ -50,25 +50,27 @@ class Preparation(Stored):
         """The settings that make the data module read the training data as it did."""
         return {}
 
-    def baselines(self, part: Part) -> dict[str, float]:
+    def baselines(self, split: Split) -> dict[str, float]:
         """The scores of simple rules that need more than one constant answer."""
         return {}
 
     def for_export(self) -> dict[str, Any]:
         return self.plain()
 
-    def read(self, source: Any, asked: FileFormat, labelled: bool, notes: list[str]) -> Part:
+    def read(self, source: Any, asked: FileFormat, labelled: bool, notes: list[str]) -> Split:
         """New examples, with targets if `labelled`. What the user should know goes in `notes`."""
         raise NotImplementedError
 
-    def answers(self, part: Part, rows: Tensor, output: Tensor, lengths: Tensor | None) -> Columns:
+    def answers(
+        self, split: Split, rows: Tensor, output: Tensor, lengths: Tensor | None
+    ) -> Columns:
         """A line for each example, or for each of its steps."""
-        columns: Columns = {part.key: part.keys_of(rows)}
-        if self.form.every_step:
+        columns: Columns = {split.key: split.keys_of(rows)}
+        if self.data_shape.every_step:
             real = np.ones(output.shape[:2], bool)
             if lengths is not None:
                 real = np.arange(output.shape[1]) < lengths.numpy()[:, None]
             examples, steps = real.nonzero()
-            columns = {part.key: part.keys_of(rows[examples]), "step": steps}
+            columns = {split.key: split.keys_of(rows[examples]), "step": steps}
             output = output[examples, steps]
         return columns | self.targets.decode(output)

@@ -1,4 +1,4 @@
-"""From a model's settings and the data's form to the model: one of handgrad's, or the user's."""
+"""From a model's settings and the data's shape to the model: one of handgrad's, or the user's."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from handgrad.errors import UserError
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 from handgrad.models.importing import import_class, import_with_source
 from handgrad.models.registry import MODELS, call
 
@@ -36,12 +36,12 @@ def source_of(name: str, folders: Sequence[Path] = ()) -> dict[str, bytes]:
 
 def build_model(
     settings: Mapping[str, Any],
-    form: Form,
+    data_shape: DataShape,
     seed: int | None,
     folders: Sequence[Path] = (),
     check: Callable[[nn.Module], None] = lambda sketch: None,
 ) -> nn.Module:
-    """The builder gets the settings, and whichever of `form` and its fields it names.
+    """The builder gets the settings, and whichever of `data_shape` and its fields it names.
 
     `check` sees the model first on the "meta" device, and may refuse it.
     """
@@ -49,7 +49,7 @@ def build_model(
     name = options.pop("name")
     own = ":" in name
     builder: Callable[..., nn.Module] = import_class(name, folders) if own else MODELS.find(name)
-    offered = asdict(form) | {"form": form, "input_size": form.input_size}
+    offered = asdict(data_shape) | {"data_shape": data_shape, "input_size": data_shape.input_size}
     options |= {
         key: offered[key] for key in inspect.signature(builder).parameters if key in offered
     }
@@ -68,19 +68,19 @@ def build_model(
     if seed is not None:
         torch.manual_seed(seed)
     model = builder(**options)
-    if "form" not in options:
-        _try_out(model, form, name)
+    if "data_shape" not in options:
+        _try_out(model, data_shape, name)
     elif options.get("engine") == "auto":  # torch's convolution and pooling are faster so
         model.to(memory_format=torch.channels_last)
     return model
 
 
 @torch.no_grad()
-def _try_out(model: nn.Module, form: Form, name: str) -> None:
-    """A model that does not take the whole form may not fit it."""
-    inputs = form.example(2)
+def _try_out(model: nn.Module, data_shape: DataShape, name: str) -> None:
+    """A model that does not take the whole `DataShape` may not fit it."""
+    inputs = data_shape.example(2)
     given = ", ".join(f"{x.dtype} {tuple(x.shape)}".removeprefix("torch.") for x in inputs)
-    wanted = (2, *form.input_shape[: form.every_step], form.output_size)
+    wanted = (2, *data_shape.input_shape[: data_shape.every_step], data_shape.output_size)
     try:
         output = model.eval()(*inputs)
     except Exception as error:

@@ -9,7 +9,7 @@ from math import sqrt
 import torch
 from torch import Tensor, nn
 
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 from handgrad.models.layers.operation import Layer
 from handgrad.models.layers.proven import Written
 from handgrad.models.recurrent.module import RecurrentModule
@@ -29,12 +29,14 @@ class Fingerprint:
     source: dict[str, str] = field(default_factory=dict)  # hashes of the user's own files
 
     @staticmethod
-    def of(model: nn.Module, form: Form, name: str, source: Mapping[str, bytes]) -> "Fingerprint":
+    def of(
+        model: nn.Module, data_shape: DataShape, name: str, source: Mapping[str, bytes]
+    ) -> "Fingerprint":
         """For a model as it was built, before any training."""
         return Fingerprint(
             cells=_cell_states(model),
             edited_layers=edited_layers(model),
-            answers=_repeatable_answers(model, form),
+            answers=_repeatable_answers(model, data_shape),
             source=source_digests(source, name.partition(":")[2]),
         )
 
@@ -103,18 +105,18 @@ def _unlearned(model: nn.Module) -> list[Tensor]:
     return [buffer for buffer in model.buffers() if buffer.dim() > 0]
 
 
-def _repeatable_answers(model: nn.Module, form: Form) -> list[float]:
+def _repeatable_answers(model: nn.Module, data_shape: DataShape) -> list[float]:
     """There are none for a user's model that is random, or that cannot run in float64."""
     try:
         with torch.random.fork_rng([]):
-            first, second = _answers(model, form), _answers(model, form)
+            first, second = _answers(model, data_shape), _answers(model, data_shape)
     except Exception:
         return []
     return first if first == second else []
 
 
 @torch.no_grad()
-def _answers(model: nn.Module, form: Form) -> list[float]:
+def _answers(model: nn.Module, data_shape: DataShape) -> list[float]:
     """The end of the model's output, for made-up weights and inputs."""
     if sum(parameter.numel() for parameter in model.parameters()) > MOST_TRIED:
         return []
@@ -128,10 +130,12 @@ def _answers(model: nn.Module, form: Form) -> list[float]:
     for layer in copy.modules():
         if isinstance(layer, RecurrentModule):
             layer.engine = "autograd"  # so that nothing has to be compiled
-    any_length = isinstance(model, SequenceModel) and (len(form.input_shape) > 1 or form.vocabulary)
-    x, *others = form.example(2, steps=3 if any_length else None)
+    any_length = isinstance(model, SequenceModel) and (
+        len(data_shape.input_shape) > 1 or data_shape.vocabulary
+    )
+    x, *others = data_shape.example(2, steps=3 if any_length else None)
     x = _waves(x.shape)
-    if form.vocabulary:
-        x = (x.abs() * (form.vocabulary - 1)).long()
+    if data_shape.vocabulary:
+        x = (x.abs() * (data_shape.vocabulary - 1)).long()
     others = [_waves(other.shape) if other.is_floating_point() else other for other in others]
     return copy(x, *others).flatten()[-8:].tolist()

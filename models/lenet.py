@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from handgrad.errors import UserError, choose, require_positive
-from handgrad.models.form import Form, Shape
+from handgrad.models.data_shape import DataShape, Shape
 from handgrad.models.initialisation import initialise_
 from handgrad.models.layers import ACTIVATIONS, POOLINGS, BatchNorm, Conv2d
 from handgrad.models.mlp import MLP
@@ -89,15 +89,15 @@ class LeNet(nn.Module):
 
 
 @MODELS.register("lenet")
-def build(form: Form, **options: Any) -> nn.Module:
-    if len(form.input_shape) == 1 or form.padded or form.every_step:
+def build(data_shape: DataShape, **options: Any) -> nn.Module:
+    if len(data_shape.input_shape) == 1 or data_shape.padded or data_shape.every_step:
         raise UserError("lenet needs images, with one target each: try model=mlp or model=lstm")
     stages: OrderedDict[str, nn.Module] = OrderedDict()
-    colours, height, width = (1, *form.input_shape)[-3:]
-    if len(form.input_shape) == 2:
+    colours, height, width = (1, *data_shape.input_shape)[-3:]
+    if len(data_shape.input_shape) == 2:
         stages["grey"] = nn.Unflatten(1, (1, height))
     if (side := min(height, width)) < SMALLEST_SIDE:
         height, width = height * SMALLEST_SIDE // side, width * SMALLEST_SIDE // side
         stages["enlarge"] = nn.Upsample((height, width), mode="bilinear")
-    stages["lenet"] = LeNet((colours, height, width), form.output_size, **options)
+    stages["lenet"] = LeNet((colours, height, width), data_shape.output_size, **options)
     return nn.Sequential(stages) if len(stages) > 1 else stages["lenet"]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from handgrad.errors import unknown
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 from handgrad.models.layers import Embedding
 
 
@@ -41,12 +41,12 @@ class Tokens(nn.Module):
 
 
 def reader_for(
-    form: Form, read: str, embedding_size: int, engine: str
+    data_shape: DataShape, read: str, embedding_size: int, engine: str
 ) -> tuple[nn.Module, int, int]:
     """The reader, and the number of steps and of features that it gives."""
-    if form.vocabulary:
-        tokens = Tokens(form.vocabulary, embedding_size, engine)
-        return tokens, form.input_shape[0], embedding_size + form.side_size
+    if data_shape.vocabulary:
+        tokens = Tokens(data_shape.vocabulary, embedding_size, engine)
+        return tokens, data_shape.input_shape[0], embedding_size + data_shape.side_size
     reader = AsSequence(read)
-    _, time, features = reader(torch.empty(1, *form.input_shape)).shape
+    _, time, features = reader(torch.empty(1, *data_shape.input_shape)).shape
     return reader, time, features

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from handgrad.errors import UserError, choose
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 from handgrad.models.layers import Dropout, Linear
 from handgrad.models.reading import reader_for
 from handgrad.models.recurrent.conversion import with_torchs_layers
@@ -66,7 +66,7 @@ class SequenceModel(nn.Module):
 
 def build(
     kind: type[RecurrentLayer],
-    form: Form,
+    data_shape: DataShape,
     *,
     read: str = "rows",
     embedding_size: int = 32,
@@ -79,13 +79,13 @@ def build(
     **options: Any,
 ) -> SequenceModel:
     plain_engine = "auto" if engine == "compiled" else engine
-    reader, time, features = reader_for(form, read, embedding_size, plain_engine)
+    reader, time, features = reader_for(data_shape, read, embedding_size, plain_engine)
     learn = choose("initial state", initial_state, {"zero": False, "learned": True})
     if (
         options.get("num_layers", 1) > 1
     ):  # the layer drops between its own, and the model after them
         options["dropout"] = dropout
-    if options.get("bidirectional") and form.causal:
+    if options.get("bidirectional") and data_shape.causal:
         raise UserError("a bidirectional model would read the very tokens that it must predict")
     layer = kind(features, batch_first=True, engine=engine, learn_initial_state=learn, **options)
     if orthogonal is not None:
@@ -96,14 +96,18 @@ def build(
         chrono_(layer, max_steps=time)
     if forget_bias is not None:
         forget_bias_(layer, forget_bias)
-    return SequenceModel(reader, layer, form.output_size, form.every_step, dropout, plain_engine)
+    return SequenceModel(
+        reader, layer, data_shape.output_size, data_shape.every_step, dropout, plain_engine
+    )
 
 
-def build_baseline(kind: type[RecurrentLayer], form: Form, **options: Any) -> SequenceModel:
+def build_baseline(
+    kind: type[RecurrentLayer], data_shape: DataShape, **options: Any
+) -> SequenceModel:
     """The same model, from the same starting weights, on torch.nn's own layer."""
     if options.get("initial_state") == "learned" or options.get("nonlinearity") == "identity":
         raise UserError("torch.nn has no learned initial state, and no RNN without an activation")
-    return with_torchs_layers(build(kind, form, **options))
+    return with_torchs_layers(build(kind, data_shape, **options))
 
 
 for name, kind in (("rnn", RNN), ("gru", GRU), ("lstm", LSTM)):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from handgrad.models.form import Form, Shape
+from handgrad.models.data_shape import DataShape, Shape
 from handgrad.models.receptive import receptive_field
 
 
@@ -20,7 +20,7 @@ class LayerSummary(NamedTuple):
 
 
 @torch.no_grad()
-def summarise(model: nn.Module, form: Form) -> list[LayerSummary]:
+def summarise(model: nn.Module, data_shape: DataShape) -> list[LayerSummary]:
     """The innermost layers in the order that they run. Leaves the model in evaluation mode."""
     fields, layers = receptive_field(model), []
 
@@ -38,7 +38,7 @@ def summarise(model: nn.Module, form: Form) -> list[LayerSummary]:
         if not any(True for _ in layer.children())
     ]
     hooks = [layer.register_forward_hook(partial(note, name)) for name, layer in innermost]
-    x, *others = form.example(2)
+    x, *others = data_shape.example(2)
     model.eval()(x[1:], *(other[1:] for other in others))  # the longer of the two
     for hook in hooks:
         hook.remove()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from handgrad.models import layers
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 from handgrad.models.recurrent.conversion import replace_all, revert
 
 TWINS: dict[type, Callable[[Any], nn.Module]] = {
@@ -29,7 +29,7 @@ TWINS: dict[type, Callable[[Any], nn.Module]] = {
 
 
 @torch.no_grad()
-def torch_twin(model: nn.Module, form: Form) -> nn.Module:
+def torch_twin(model: nn.Module, data_shape: DataShape) -> nn.Module:
     """In float32 and evaluation mode."""
     twin = revert(deepcopy(model).float().eval())
     on_images: set[nn.Module] = set()  # torch.nn has a batch norm for each number of dimensions
@@ -40,7 +40,7 @@ def torch_twin(model: nn.Module, form: Form) -> nn.Module:
     norms = [module for module in twin.modules() if isinstance(module, layers.BatchNorm)]
     for norm in norms:
         norm.register_forward_pre_hook(note)
-    twin(*form.example(2))
+    twin(*data_shape.example(2))
 
     def replace(module: Any) -> nn.Module:
         new: nn.Module

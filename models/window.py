@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from handgrad.errors import require_positive
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 from handgrad.models.mlp import MLP
 from handgrad.models.reading import reader_for
 from handgrad.models.registry import MODELS
@@ -47,18 +47,20 @@ class WindowModel(nn.Module):
 
 @MODELS.register("mlp")
 def build(
-    form: Form,
+    data_shape: DataShape,
     window: int | None = None,
     embedding_size: int = 32,
     engine: str = "auto",
     **options: Any,
 ) -> nn.Module:
-    if window is None and not (form.vocabulary or form.padded or form.every_step):
-        return MLP(form.input_size, output_size=form.output_size, engine=engine, **options)
-    read = "pixels" if len(form.input_shape) == 1 else "rows"
-    reader, time, features = reader_for(form, read, embedding_size, engine)
+    if window is None and not (data_shape.vocabulary or data_shape.padded or data_shape.every_step):
+        return MLP(
+            data_shape.input_size, output_size=data_shape.output_size, engine=engine, **options
+        )
+    read = "pixels" if len(data_shape.input_shape) == 1 else "rows"
+    reader, time, features = reader_for(data_shape, read, embedding_size, engine)
     if window is None:
-        window = min(time, USUAL_WINDOW) if form.every_step else time
+        window = min(time, USUAL_WINDOW) if data_shape.every_step else time
     require_positive(window=window)
-    mlp = MLP(window * features, output_size=form.output_size, engine=engine, **options)
-    return WindowModel(reader, window, mlp, form.every_step)
+    mlp = MLP(window * features, output_size=data_shape.output_size, engine=engine, **options)
+    return WindowModel(reader, window, mlp, data_shape.every_step)

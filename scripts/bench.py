@@ -9,9 +9,10 @@ from dataclasses import asdict
 from typing import Any
 
 from handgrad.errors import UserError, require_positive, unknown
+from handgrad.pages.terminal import print_table
 from handgrad.scripts.main import main
-from handgrad.scripts.output import Parser, print_table
-from handgrad.scripts.process import prepare_for_training, reuse_memory
+from handgrad.scripts.parser import Parser
+from handgrad.training.process import prepare_for_training, reuse_memory
 
 
 def parser() -> Parser:

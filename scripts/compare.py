@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from handgrad.checks.options import Options
 from handgrad.errors import UserError
+from handgrad.pages.terminal import print_table
 from handgrad.scripts.main import main
-from handgrad.scripts.output import Parser, print_table
+from handgrad.scripts.parser import Parser
 from handgrad.storage.files import as_json
 
 if TYPE_CHECKING:

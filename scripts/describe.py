@@ -6,8 +6,8 @@ from omegaconf import DictConfig
 
 from handgrad.conf.launch import checked, config_folders, launch
 from handgrad.conf.overrides import SWEEP_FLAGS
+from handgrad.pages.terminal import print_notes, print_table
 from handgrad.scripts.main import main
-from handgrad.scripts.output import print_notes, print_table
 
 
 def describe(settings: DictConfig) -> None:
@@ -16,12 +16,12 @@ def describe(settings: DictConfig) -> None:
     from handgrad.training.assembly import assemble
 
     data, task = assemble(config, config_folders())
-    sizes = ", ".join(f"{len(part):,} {name}" for name, part in data.parts.items())
+    sizes = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
     print(f"{config.model['name']} on {config.data['name']} ({data.task}; {sizes})")
     print_notes(data.notes, sys.stdout)
     print()
-    rows = [["input", "", _size(data.form.input_shape), "", ""]]
-    for layer in summarise(task.model, data.form):
+    rows = [["input", "", _size(data.data_shape.input_shape), "", ""]]
+    for layer in summarise(task.model, data.data_shape):
         parameters = f"{layer.parameters:,}" if layer.parameters else ""
         rows.append([layer.name, layer.kind, _size(layer.shape), parameters, _size(layer.field)])
     rows.append(["total", "", "", f"{sum(p.numel() for p in task.parameters()):,}", ""])

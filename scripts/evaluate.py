@@ -3,11 +3,11 @@
 import sys
 from pathlib import Path
 
+from handgrad.pages.terminal import print_metrics, print_notes
 from handgrad.scripts.main import main
-from handgrad.scripts.output import print_metrics, print_notes
-from handgrad.scripts.process import prepare_for_training
 from handgrad.scripts.stored import run_parser, spelling_of
 from handgrad.storage.files import as_json
+from handgrad.training.process import prepare_for_training
 
 
 def run(words: list[str]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from handgrad.errors import UserError
 from handgrad.lessons import explain, lessons
 from handgrad.scripts.main import main
-from handgrad.scripts.output import Parser
+from handgrad.scripts.parser import Parser
 from handgrad.storage.files import replacing
 from handgrad.storage.folders import OUTPUTS
 

@@ -22,8 +22,8 @@ def run(words: list[str]) -> None:
     trained = load(options.run, options.trust)
     beside = options.run.parent if options.run.is_file() else options.run
     folder = (options.output or beside / "export").expanduser()
-    form, model = trained.preparation.form, trained.model.float()
-    twin = export.equal_twin(model, form)
+    data_shape, model = trained.preparation.data_shape, trained.model.float()
+    twin = export.equal_twin(model, data_shape)
     contents = {
         "state_dict.pt": (export.weights_file(twin), "weights for the layers above"),
         "preparation.json": (
@@ -32,7 +32,7 @@ def run(words: list[str]) -> None:
         ),
     }
     if not options.no_onnx:
-        contents["model.onnx"] = export.onnx_file(twin, model, form)
+        contents["model.onnx"] = export.onnx_file(twin, model, data_shape)
     for name in [*contents, "model.onnx"] if options.output else ():
         if (folder / name).exists():
             raise UserError(f"{folder / name} exists: choose another --output")

@@ -5,7 +5,7 @@ import sys
 from handgrad.conf.choices import GROUPS, choices
 from handgrad.lessons import lessons
 from handgrad.scripts.main import main
-from handgrad.scripts.output import Parser
+from handgrad.scripts.parser import Parser
 
 
 def run(words: list[str]) -> None:

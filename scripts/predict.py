@@ -7,8 +7,8 @@ from time import monotonic
 from typing import Any
 
 from handgrad.errors import UserError
+from handgrad.pages.terminal import print_notes
 from handgrad.scripts.main import main
-from handgrad.scripts.output import print_notes
 from handgrad.scripts.stored import run_parser, spelling_of
 from handgrad.storage.files import replacing
 from handgrad.storage.tables import as_csv

@@ -4,8 +4,9 @@ import sys
 from pathlib import Path
 
 from handgrad.errors import UserError
+from handgrad.pages.terminal import print_findings
 from handgrad.scripts.main import main
-from handgrad.scripts.output import Parser, print_findings
+from handgrad.scripts.parser import Parser
 from handgrad.storage.files import write_text
 
 
@@ -19,7 +20,7 @@ def run(words: list[str]) -> None:
     )
     options = parser.parse_intermixed_args(words)
     from handgrad.gradients import report
-    from handgrad.gradients.runs import read_runs
+    from handgrad.pages.runs import read_runs
 
     folders = [folder.expanduser() for folder in options.runs]
     runs = read_runs(folders)

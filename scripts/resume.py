@@ -5,10 +5,10 @@ import sys
 from handgrad.conf.resuming import changed
 from handgrad.conf.schema import CHANGEABLE
 from handgrad.errors import UserError
-from handgrad.scripts.job import Job, start
 from handgrad.scripts.main import main
 from handgrad.scripts.stored import run_parser
 from handgrad.storage import files, sweeps
+from handgrad.training.job import Job, start
 
 
 def run(words: list[str]) -> None:

@@ -2,8 +2,8 @@
 
 import sys
 
+from handgrad.pages.terminal import print_notes
 from handgrad.scripts.main import main
-from handgrad.scripts.output import print_notes
 from handgrad.scripts.stored import run_parser
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from handgrad.errors import unknown
 from handgrad.inputs.file_format import KEYS
-from handgrad.scripts.output import Parser
+from handgrad.scripts.parser import Parser
 
 
 def run_parser(command: str, description: str | None) -> Parser:

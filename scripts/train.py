@@ -5,9 +5,9 @@ import sys
 from omegaconf import DictConfig
 
 from handgrad.conf.launch import checked, config_folders, is_sweep, launch
-from handgrad.scripts.job import Job, start
 from handgrad.scripts.main import main
-from handgrad.scripts.sweep import Sweep
+from handgrad.training.job import Job, start
+from handgrad.training.sweep import Sweep
 
 
 def run(words: list[str]) -> None:

@@ -53,10 +53,10 @@ class Checkpoint:
         settings = self.config["model"]
         folders = trusted_folders(settings["name"], trust)
         with torch.random.fork_rng([]):
-            model = build_model(settings, self.preparation.form, None, folders)
+            model = build_model(settings, self.preparation.data_shape, None, folders)
         source = source_of(settings["name"], folders)
         self.require_same_code(
-            Fingerprint.of(model, self.preparation.form, settings["name"], source)
+            Fingerprint.of(model, self.preparation.data_shape, settings["name"], source)
         )
         stored = self.content["state_dict"].items()
         weights = {k.removeprefix("model."): v for k, v in stored if k.startswith("model.")}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from handgrad.errors import UserError
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 from handgrad.models.layers.operation import Layer
 from handgrad.models.sequence import SequenceModel
 from handgrad.models.twins import torch_twin
@@ -39,17 +39,17 @@ def remove_outdated_onnx(folder: Path, weights: bytes) -> bool:
 
 
 @torch.no_grad()
-def equal_twin(model: nn.Module, form: Form) -> nn.Module:
+def equal_twin(model: nn.Module, data_shape: DataShape) -> nn.Module:
     """The model in torch.nn's layers, unless an edit has made it compute something else."""
     for layer in model.modules():
         if isinstance(layer, Layer) and layer.operation.written_forward.is_edited():
             edited = layer.operation.written_forward.name
             raise UserError(f"{edited}() has been edited, so this model has no export")
     try:
-        twin = torch_twin(model, form)
+        twin = torch_twin(model, data_shape)
     except UserError as error:
         raise UserError(f"{error}, so this model has no export") from error
-    inputs = form.example(3)
+    inputs = data_shape.example(3)
     if (gap := _gap(twin(*inputs), model(*inputs))) > 100 * TOLERANCE:
         raise UserError(
             f"torch.nn's layers differ from this model's by {gap:.1e}, so it has no export"
@@ -63,12 +63,12 @@ def _gap(found: Tensor, wanted: Tensor) -> float:
     return ((found - wanted).abs().max() / wanted.abs().max().clamp(min=1)).nan_to_num(1).item()
 
 
-def input_names(form: Form) -> list[str]:
-    return ["x", *["lengths"] * form.padded, *["side"] * bool(form.side_size)]
+def input_names(data_shape: DataShape) -> list[str]:
+    return ["x", *["lengths"] * data_shape.padded, *["side"] * bool(data_shape.side_size)]
 
 
 @torch.no_grad()
-def onnx_file(twin: nn.Module, model: nn.Module, form: Form) -> tuple[bytes, str]:
+def onnx_file(twin: nn.Module, model: nn.Module, data_shape: DataShape) -> tuple[bytes, str]:
     """The file, and how it was checked. Tracing `model`'s own time loop would freeze its length.
 
     So `twin` is traced, and onnxruntime must then agree with `model` on inputs of other sizes.
@@ -80,29 +80,29 @@ def onnx_file(twin: nn.Module, model: nn.Module, form: Form) -> tuple[bytes, str
         raise UserError(
             'ONNX needs more packages: pip install ".[onnx]", or add --no-onnx'
         ) from error
-    axis = 2 if len(form.input_shape) == 3 else 1
-    length = form.input_shape[axis - 1]
-    free = _takes(model, form.example(2, length + 3)) and _takes(
-        model, form.example(2, 2 * length + 8)
+    axis = 2 if len(data_shape.input_shape) == 3 else 1
+    length = data_shape.input_shape[axis - 1]
+    free = _takes(model, data_shape.example(2, length + 3)) and _takes(
+        model, data_shape.example(2, 2 * length + 8)
     )
     free = free and (axis == 1 or any(isinstance(m, nn.RNNBase) for m in twin.modules()))
-    names = input_names(form)
+    names = input_names(data_shape)
     axes = {name: {0: "batch"} for name in [*names, "output"]}
     if free:
         axes["x"][axis] = "steps"
-        axes["output"] |= {1: "steps"} if form.every_step else {}
+        axes["output"] |= {1: "steps"} if data_shape.every_step else {}
     content = io.BytesIO()
     try:
         with _silence():  # the check below settles what the exporter warns of
             # The newer, dynamo exporter unrolls recurrent layers to the example's length.
             torch.onnx.export(
-                _traceable(twin, form), form.example(2), content, dynamo=False,  # type: ignore[arg-type]
+                _traceable(twin, data_shape), data_shape.example(2), content, dynamo=False,  # type: ignore[arg-type]
                 input_names=names, output_names=["output"], dynamic_axes=axes,
             )  # fmt: skip
         session = onnxruntime.InferenceSession(content.getvalue())
         worst, trials = 0.0, [(1, length), (5, length + 7 * free)]
         for batch, steps in trials:
-            inputs = form.example(batch, steps)
+            inputs = data_shape.example(batch, steps)
             feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
             (found,), wanted = session.run(None, feed), model(*inputs)
             worst = max(worst, _gap(torch.from_numpy(found), wanted))
@@ -140,8 +140,8 @@ class _FromPaddedOutput(nn.Module):
         return self.output(torch.cat([onward.gather(1, ends)[:, 0], *(h[:, 0] for h in back)], 1))
 
 
-def _traceable(twin: nn.Module, form: Form) -> nn.Module:
-    packs = isinstance(twin, SequenceModel) and form.padded and not form.every_step
+def _traceable(twin: nn.Module, data_shape: DataShape) -> nn.Module:
+    packs = isinstance(twin, SequenceModel) and data_shape.padded and not data_shape.every_step
     return _FromPaddedOutput(twin).eval() if packs else twin  # type: ignore[arg-type]
 
 

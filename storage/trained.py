@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from handgrad.errors import UserError
 from handgrad.inputs.file_format import FileFormat
-from handgrad.inputs.parts import Part
 from handgrad.inputs.preparation import Columns, Preparation
+from handgrad.inputs.splits import Split
 from handgrad.inputs.text.preparation import TextPreparation
 from handgrad.inputs.text.vocabulary import UNKNOWN, tokenise
 from handgrad.models import RecurrentLayer
@@ -68,7 +68,7 @@ class Trained:
     config: dict[str, Any]
     notes: list[str] = field(default_factory=list)  # about the latest input
 
-    def read(self, source: Any, labelled: bool, **spelling: str) -> Part:
+    def read(self, source: Any, labelled: bool, **spelling: str) -> Split:
         """A file is read as the training data was, unless it or `spelling` shows otherwise."""
         keys: dict[str, Any] = {
             "encoding": self.config["data"].get("encoding", "utf-8"),
@@ -79,8 +79,8 @@ class Trained:
 
     def prepare(self, source: Any, **spelling: str) -> tuple[Tensor, ...]:
         """The arguments for `model`, or for its export, as one batch."""
-        part = self._unlabelled(source, spelling)
-        return part.take(part.rows)[:-1]
+        split = self._unlabelled(source, spelling)
+        return split.take(split.rows)[:-1]
 
     def predict(self, source: Any, **spelling: str) -> "pd.DataFrame":
         """Labels with their probabilities, or values in their units. Notes become warnings."""
@@ -98,13 +98,17 @@ class Trained:
     @torch.no_grad()
     def predictions(self, source: Any, **spelling: str) -> Iterator[Columns]:
         """The same, a batch at a time."""
-        part, form = self._unlabelled(source, spelling), self.preparation.form
-        size = max(self.config["data"].get("batch_size", 1), min(4096, 2**16 // form.input_size))
-        for rows in part.rows.split(min(size, 256) if form.vocabulary else size):
-            *inputs, _ = part.take(rows)
-            with _plain_loop(self.model, len(part) * form.input_size < LEAST_COMPILED):
+        split, data_shape = self._unlabelled(source, spelling), self.preparation.data_shape
+        size = max(
+            self.config["data"].get("batch_size", 1), min(4096, 2**16 // data_shape.input_size)
+        )
+        for rows in split.rows.split(min(size, 256) if data_shape.vocabulary else size):
+            *inputs, _ = split.take(rows)
+            with _plain_loop(self.model, len(split) * data_shape.input_size < LEAST_COMPILED):
                 output = output_of(self.model, inputs)
-            yield self.preparation.answers(part, rows, output, inputs[1] if form.padded else None)
+            yield self.preparation.answers(
+                split, rows, output, inputs[1] if data_shape.padded else None
+            )
 
     def sample(
         self, prompt: str = "", length: int = 500, temperature: float = 0.8, seed: int = 0
@@ -126,7 +130,7 @@ class Trained:
         with _plain_loop(self.model, True):  # a step a call leaves nothing to compile
             return text.vocabulary.decode(islice(drawn, length), after=prompt)
 
-    def _unlabelled(self, source: Any, spelling: dict[str, str]) -> Part:
+    def _unlabelled(self, source: Any, spelling: dict[str, str]) -> Split:
         if isinstance(self.preparation, TextPreparation):
             raise UserError("this run is a language model: use sample, or evaluate to score a text")
         return self.read(source, labelled=False, **spelling)

@@ -8,18 +8,20 @@ import pytest
 from support import ROOT
 
 TIERS = [
-    ["errors"],
+    ["errors", "private_apis"],
+    ["compiler"],
     ["models", "conf"],
     ["inputs"],
     ["storage"],
     ["gradients", "datamodules"],
+    ["pages"],
     ["training", "checks"],
     ["lessons", "benchmarks"],
     ["scripts"],
 ]
 TIER = {package: tier for tier, packages in enumerate(TIERS) for package in packages}
 BANNED = {
-    "models": {"lightning", "hydra", "omegaconf"},
+    "models": {"lightning", "hydra", "omegaconf", "numba", "triton"},
     "storage": {"lightning"},
     "inputs": {"lightning"},
     "conf": {"torch", "lightning"},

@@ -56,15 +56,19 @@ def assemble(
     data = load_data(config, earlier)
     if config.model.get("batch_norm") and data.batch_size == 1:
         raise UserError("batch norm needs a batch to normalise: set data.batch_size to 2 or more")
-    batch = data.batch_size if data.form.causal else min(data.batch_size, len(data.parts["train"]))
+    batch = (
+        data.batch_size
+        if data.data_shape.causal
+        else min(data.batch_size, len(data.splits["train"]))
+    )
 
     def check(sketch: nn.Module) -> None:
         if accelerator:
-            refuse_if_too_large(config, sketch, data.form, batch, accelerator)
+            refuse_if_too_large(config, sketch, data.data_shape, batch, accelerator)
 
     random.seed(config.seed)  # the user's own model may draw from these two
     np.random.seed(config.seed)
-    model = build_model(config.model, data.form, config.seed, folders, check)
+    model = build_model(config.model, data.data_shape, config.seed, folders, check)
     return data, make_task(config, data, model)
 
 
@@ -75,7 +79,7 @@ def make_task(config: Config, data: Data, model: nn.Module) -> Task:
         return LanguageModelling(model, *options)
     if data.task == "forecasting":
         return Forecasting(model, *options)
-    targets, masked = data.preparation.targets, data.form.every_step
+    targets, masked = data.preparation.targets, data.data_shape.every_step
     if data.task == "classification":
         return Classification(model, targets.size, *options, masked, targets.commonest)
     return Regression(model, *options, masked, targets.usual or [0.0], targets.scaler.std)

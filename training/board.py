@@ -13,7 +13,7 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import hparams, scalar
 
-from handgrad.conf.mistakes import all_keys
+from handgrad.conf.messages import all_keys
 from handgrad.storage.files import dotted, replacing
 
 # TensorBoard shows the first settings that it reads. So they have the first file, which a resumed

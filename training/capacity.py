@@ -11,7 +11,7 @@ from torch import nn
 from handgrad.conf.schema import Config
 from handgrad.errors import UserError
 from handgrad.models import layers
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 
 SIZE_KEYS = ("data.batch_size", "data.steps", "data.window", "data.size", "data.max_length")
 SIZE_KEYS += ("model.hidden_size", "model.hidden_sizes", "model.channels")  # type: ignore[assignment]
@@ -23,15 +23,22 @@ def advice(config: Config) -> str:
     return f"lower {' or '.join(keys or SIZE_KEYS[:1])}"
 
 
-def numbers_kept(model: nn.Module, form: Form) -> int:
+def numbers_kept(model: nn.Module, data_shape: DataShape) -> int:
     """The least that one example needs until its backward pass. `model` may be on "meta"."""
-    repeats, count = form.input_shape[0] if form.every_step else 1, form.input_size
+    repeats, count = (
+        data_shape.input_shape[0] if data_shape.every_step else 1,
+        data_shape.input_size,
+    )
     convolutions = [m for m in model.modules() if isinstance(m, layers.Conv2d | nn.Conv2d)]
     for first in convolutions[:1]:
-        count += first.out_channels * form.input_size // first.in_channels // 2
+        count += first.out_channels * data_shape.input_size // first.in_channels // 2
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):
-            steps = form.input_shape[0] if form.vocabulary else form.input_size // layer.input_size
+            steps = (
+                data_shape.input_shape[0]
+                if data_shape.vocabulary
+                else data_shape.input_size // layer.input_size
+            )
             rows = layer.get_parameter("weight_hh_l0").shape[0]  # gates × hidden
             count += steps * rows * layer.num_layers * (1 + layer.bidirectional)
         elif isinstance(layer, layers.Linear | nn.Linear):
@@ -40,11 +47,13 @@ def numbers_kept(model: nn.Module, form: Form) -> int:
 
 
 def refuse_if_too_large(
-    config: Config, model: nn.Module, form: Form, batch: int, accelerator: str
+    config: Config, model: nn.Module, data_shape: DataShape, batch: int, accelerator: str
 ) -> None:
     weights = sum(parameter.numel() for parameter in model.parameters())
     size = 2 if "16" in config.trainer.precision else 4
-    needed = 12 * weights + size * batch * numbers_kept(model, form)  # with gradient and momentum
+    needed = 12 * weights + size * batch * numbers_kept(
+        model, data_shape
+    )  # with gradient and momentum
     if needed > (memory := _memory(accelerator)):
         raise UserError(
             f"training needs at least {needed / 2**30:,.0f} GiB, and the {accelerator} has "

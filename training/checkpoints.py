@@ -14,7 +14,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from handgrad.conf.schema import TrainerConfig
 from handgrad.storage.checkpoint import write_checkpoint
-from handgrad.training import team
+from handgrad.training import ddp
 from handgrad.training.signals import Signals
 
 DUE = 1  # below every signal's number
@@ -54,11 +54,11 @@ class Checkpoints(Checkpoint):
         self._saved = monotonic()
         trainer.should_stop = self._out_of_patience()
         if self._processes:
-            mine = self._processes[team.rank()]
+            mine = self._processes[ddp.rank()]
             _set_random_state(mine["random"], task.device)
             task.set_position(mine["task"])
-        elif team.rank():  # or every process would drop the same units
-            torch.manual_seed(torch.initial_seed() + 2**32 - team.rank())
+        elif ddp.rank():  # or every process would drop the same units
+            torch.manual_seed(torch.initial_seed() + 2**32 - ddp.rank())
 
     def on_train_batch_end(
         self, trainer: Trainer, task: Any, outputs: Any, batch: Any, index: int
@@ -66,7 +66,7 @@ class Checkpoints(Checkpoint):
         if trainer.is_last_batch or (index + 1) % trainer.accumulate_grad_batches:
             return  # the epoch's own save is next, or a gradient is half summed
         due = monotonic() - self._saved >= 60 * self.config.checkpoint_minutes
-        if reason := team.largest(self.signals.received or DUE * due):
+        if reason := ddp.largest(self.signals.received or DUE * due):
             if all(p.isfinite().all() for p in task.parameters()):  # or the good one would be lost
                 self._save(trainer, task, "last")
             self._obey(reason)
@@ -81,7 +81,7 @@ class Checkpoints(Checkpoint):
         self.best, self.waited = (score, 0) if better else (self.best, self.waited + 1)
         self._save(trainer, task, *["best"] * better, "last")
         trainer.should_stop = self._out_of_patience()
-        self._obey(team.largest(self.signals.received))
+        self._obey(ddp.largest(self.signals.received))
 
     def _out_of_patience(self) -> bool:
         return isinstance(self.config.patience, int) and self.waited >= self.config.patience
@@ -92,7 +92,7 @@ class Checkpoints(Checkpoint):
             sys.exit(128 + reason)
 
     def _save(self, trainer: Trainer, task: Any, *names: str) -> None:
-        self._processes = team.gather(
+        self._processes = ddp.gather(
             {"random": _random_state(task.device), "task": task.position()}
         )
         checkpoint = trainer._checkpoint_connector.dump_checkpoint() | self.extras
@@ -102,7 +102,7 @@ class Checkpoints(Checkpoint):
                 logger.experiment.flush()  # type: ignore[attr-defined]
             write_checkpoint(checkpoint, *(self.folder / f"{name}.ckpt" for name in names))
 
-        team.first(write)
+        ddp.first(write)
         self._saved = monotonic()
 
 

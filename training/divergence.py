@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from handgrad.errors import UserError
 from handgrad.gradients.diagnosis import finding, non_finite_remedy
-from handgrad.inputs.parts import Batch
+from handgrad.inputs.splits import Batch
 
 
 class Diverged(UserError):

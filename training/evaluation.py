@@ -28,8 +28,8 @@ def evaluate(
         config.data |= {key: value for key, value in spelling.items() if key in keys}
         data = load_data(config, checkpoint)
     else:
-        parts = {"test": trained.read(source, labelled=True, **spelling)}
-        data = Data(parts, trained.preparation, batch_size=config.data.get("batch_size", 128))
+        splits = {"test": trained.read(source, labelled=True, **spelling)}
+        data = Data(splits, trained.preparation, batch_size=config.data.get("batch_size", 128))
     trainer = Trainer(
         accelerator=choose_accelerator(TrainerConfig(accelerator=device)),
         devices=1,

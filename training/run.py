@@ -19,17 +19,17 @@ from handgrad.gradients.watcher import name_filter
 from handgrad.inputs.text.preparation import TextPreparation
 from handgrad.models.building import source_of
 from handgrad.models.fingerprint import Fingerprint, edited_layers
+from handgrad.pages.filters import show_filters
+from handgrad.pages.misclassified import show_mistakes
 from handgrad.storage import files
 from handgrad.storage.checkpoint import FORMAT_VERSION, Checkpoint, read_checkpoint
 from handgrad.storage.sweeps import package_hash
-from handgrad.training import team
+from handgrad.training import ddp
 from handgrad.training.assembly import assemble, choose_accelerator, engines_used
 from handgrad.training.board import RESULT_EVENTS, RunLogger
 from handgrad.training.checkpoints import AlreadyRead, Checkpoints
 from handgrad.training.divergence import Diverged, StopOnDivergence
-from handgrad.training.filters import show_filters
 from handgrad.training.length import settle_length
-from handgrad.training.mistakes import show_mistakes
 from handgrad.training.precision import any_cpu
 from handgrad.training.progress import Stopwatch, progress
 from handgrad.training.samples import Samples
@@ -48,12 +48,12 @@ class Run:
         self.config = config
         self.accelerator = choose_accelerator(config.trainer)
         self.data, self.task = assemble(config, folders, self.accelerator, earlier)
-        batches = len(self.data.train_dataloader()) / team.size()
+        batches = len(self.data.train_dataloader()) / ddp.size()
         self._steps_an_epoch = ceil(batches / config.trainer.accumulate_grad_batches)
         settle_length(config.trainer, self.data.task, self._steps_an_epoch)
         self._source = source_of(config.model["name"], folders)
         self._code = Fingerprint.of(
-            self.task.model, self.data.form, config.model["name"], self._source
+            self.task.model, self.data.data_shape, config.model["name"], self._source
         )
         rising = {f"val/{name}": self.task.higher_is_better for name in self.task.metric_names}
         self._rising = choose(
@@ -83,7 +83,7 @@ class Run:
     ) -> dict[str, float]:
         """From the checkpoint `start`, if any. Validation and test metrics are the best one's."""
         settings = asdict(self.config)
-        team.first(lambda: self._begin(folder, settings, fresh=start is None))
+        ddp.first(lambda: self._begin(folder, settings, fresh=start is None))
         logger = RunLogger(folder, first_step=start["global_step"] if start else 0)
         names = (*self.task.metric_names, "loss")
         shown = {f"test/{name}": f"test/{name}" for name in names}  # each result's tag
@@ -107,7 +107,7 @@ class Run:
             self._train(trainer, folder, start)
             training = checkpoints.latest | {"train/seconds": self._stopwatch.seconds}
             training["train/epochs"] = trainer.current_epoch
-            best = team.first(lambda: read_checkpoint(folder).content)
+            best = ddp.first(lambda: read_checkpoint(folder).content)
             self.task.load_state_dict(best["state_dict"])
             trainer.logger = None  # the curves end with training
             (validation,) = trainer.validate(self.task, self.data, verbose=False)
@@ -125,7 +125,7 @@ class Run:
 
             def publish() -> None:
                 step, data = trainer.global_step - 1, self.data
-                model, test = self.task.model.eval(), data.parts["test"]
+                model, test = self.task.model.eval(), data.splits["test"]
                 if data.task == "classification":
                     show_mistakes(logger.experiment, model, data.preparation, test, step)
                 show_filters(logger.experiment, model, test, step)
@@ -134,7 +134,7 @@ class Run:
                 files.write_json(folder / files.RECORD, self.record())
                 files.write_json(folder / files.METRICS, metrics)
 
-            team.first(publish)
+            ddp.first(publish)
         return metrics
 
     def _begin(self, folder: Path, settings: dict[str, Any], fresh: bool) -> None:
@@ -164,11 +164,11 @@ class Run:
             kept = [f for f in self.findings if f.kind != stop.kind or f.step < stop.step]
             named = any(f.kind == stop.kind for f in kept)
             self.findings = with_one_remedy(kept if named else [*kept, stop])
-        team.first(
+        ddp.first(
             lambda: files.write_json(folder / files.DIAGNOSIS, list(map(asdict, self.findings)))
         )
         if diverged:
-            team.first(lambda: files.write_json(folder / files.RECORD, self.record()))
+            ddp.first(lambda: files.write_json(folder / files.RECORD, self.record()))
             last = folder / files.CHECKPOINTS / "last.ckpt"
             good = f"the last good checkpoint is {last}" if last.exists() else "no epoch finished"
             raise UserError(f"{diverged}; {good}. Try {' '.join(self.findings[0].overrides)}")
@@ -177,7 +177,7 @@ class Run:
         return {
             "engine": self.engine,
             "device": torch.cuda.get_device_name() if self.accelerator == "cuda" else "cpu",
-            "processes": team.size(),
+            "processes": ddp.size(),
             "threads": torch.get_num_threads(),
             "seed": self.config.seed,
             "parameters": self.parameters,
@@ -203,7 +203,7 @@ class Run:
             callbacks.append(Samples(self.data.preparation))
         trainer = Trainer(
             accelerator=self.accelerator,
-            strategy="ddp" if team.size() > 1 else "auto",
+            strategy="ddp" if ddp.size() > 1 else "auto",
             devices=config.devices,
             num_nodes=config.num_nodes,
             precision=config.precision,  # type: ignore[arg-type]
@@ -214,7 +214,7 @@ class Run:
             log_every_n_steps=min(self._steps_an_epoch, 25),
             logger=logger,
             callbacks=callbacks,
-            plugins=[team.Environment(), AlreadyRead(start or {})],
+            plugins=[ddp.Environment(), AlreadyRead(start or {})],
             use_distributed_sampler=False,
             enable_model_summary=False,
             num_sanity_val_steps=0,

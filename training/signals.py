@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from handgrad.training import team
+from handgrad.training import ddp
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Signals:
         def note(number: int, frame: Any) -> None:
             if number == self.received == signal.SIGINT:
                 raise KeyboardInterrupt
-            if not self.received and team.rank() == 0 and os.getpid() == process:
+            if not self.received and ddp.rank() == 0 and os.getpid() == process:
                 os.write(2, b"\nSaving after this step. Ctrl-C again stops at once.\n")
             self.received = self.received or number
 

@@ -14,7 +14,7 @@ from torchmetrics import Metric
 from handgrad.conf.schema import OptimizerConfig
 from handgrad.errors import choose
 from handgrad.gradients.clipping import clip_by_norm_
-from handgrad.inputs.parts import Batch
+from handgrad.inputs.splits import Batch
 from handgrad.training.metrics import MeanLoss
 from handgrad.training.optimizers import OPTIMIZERS, SCHEDULES, Schedule, make_optimizer
 

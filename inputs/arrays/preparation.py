@@ -14,11 +14,11 @@ from handgrad.inputs.arrays import images, npz
 from handgrad.inputs.file_format import FileFormat
 from handgrad.inputs.files import cache_folder
 from handgrad.inputs.labels import Labels
-from handgrad.inputs.parts import Dense, masked
 from handgrad.inputs.preparation import Preparation
 from handgrad.inputs.scaling import FAR, SAME_UNITS, Scaler
+from handgrad.inputs.splits import Dense, masked
 from handgrad.inputs.targets import Classes, Values
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 
 
 def as_labels(y: np.ndarray, counted: np.ndarray | None = None) -> Labels:
@@ -82,9 +82,9 @@ class ArrayPreparation(Preparation, kind="arrays"):
     rounds_pixels: bool = False  # to 8 bits, as format 1 did
 
     @property
-    def form(self) -> Form:
+    def data_shape(self) -> DataShape:
         size = self.targets.size
-        return Form(tuple(self.shape), size, padded=self.padded, every_step=self.every_step)
+        return DataShape(tuple(self.shape), size, padded=self.padded, every_step=self.every_step)
 
     def decisions(self) -> dict[str, Any]:
         return {"rounds_pixels": True} if self.rounds_pixels else {}
@@ -92,28 +92,28 @@ class ArrayPreparation(Preparation, kind="arrays"):
     def read(self, source: Any, asked: FileFormat, labelled: bool, notes: list[str]) -> Dense:
         if not isinstance(source, str | Path):
             named = source if isinstance(source, Mapping) else {"x": source}
-            part = self.part(npz.checked(named, "the input"), labelled)
+            split = self.as_split(npz.checked(named, "the input"), labelled)
         elif (path := Path(source).expanduser()).is_dir() or path.suffix.lower() in images.SUFFIXES:
-            part = self._read_images(path, labelled, notes)
+            split = self._read_images(path, labelled, notes)
         else:
             found = npz.read_arrays(path, notes)
             suffix = "_test" if labelled and "x_test" in found else ""
             if found.keys() & {"x_test", "x_val"}:
                 notes.append(f"read x{suffix} of {path}")
-            part = self.part(npz.checked(found, str(path), suffix), labelled)
-        if self._is_on_another_scale(part):
+            split = self.as_split(npz.checked(found, str(path), suffix), labelled)
+        if self._is_on_another_scale(split):
             notes.append(f"the input is on another scale than in training: {SAME_UNITS}")
-        return part
+        return split
 
-    def _is_on_another_scale(self, part: Dense) -> bool:
-        rows = part.rows[: max(1, min(1000, 2**22 // part.x[0].numel()))]
-        lengths = None if part.lengths is None else part.lengths[rows]
-        seen = Scaler.fit(part.scale(part.x[rows]), torch.arange(len(rows)), lengths)
-        enough = part.x.numel() > 30 * len(seen.std)
+    def _is_on_another_scale(self, split: Dense) -> bool:
+        rows = split.rows[: max(1, min(1000, 2**22 // split.x[0].numel()))]
+        lengths = None if split.lengths is None else split.lengths[rows]
+        seen = Scaler.fit(split.scale(split.x[rows]), torch.arange(len(rows)), lengths)
+        enough = split.x.numel() > 30 * len(seen.std)
         shifted = np.median(np.abs(seen.mean)) > FAR
         return bool(shifted or (enough and not 1 / FAR < np.median(seen.std) < FAR))
 
-    def part(self, given: npz.Arrays, labelled: bool) -> Dense:
+    def as_split(self, given: npz.Arrays, labelled: bool) -> Dense:
         x, lengths = given.x, given.lengths
         if self.shape[0] == 1 and list(x.shape[1:]) == self.shape[1:]:
             x = x[:, None]  # grey images without their channel

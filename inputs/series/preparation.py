@@ -11,18 +11,18 @@ from torch import Tensor
 from handgrad.errors import UserError
 from handgrad.inputs.file_format import FileFormat
 from handgrad.inputs.labels import places_among
-from handgrad.inputs.parts import Part, Windows
 from handgrad.inputs.preparation import Columns, Preparation
 from handgrad.inputs.scaling import SAME_UNITS, Scaler, has_other_units
 from handgrad.inputs.series.history import Ending, Scale, Series, carried_forward, usual_change
 from handgrad.inputs.series.seasons import seasonal_error
 from handgrad.inputs.series.timeline import Grouping, Timeline, find_time, next_times, timeline
+from handgrad.inputs.splits import Split, Windows
 from handgrad.inputs.tables.categories import encode_levels
 from handgrad.inputs.tables.layout import Layout
 from handgrad.inputs.tables.reading import Expected, read_table
 from handgrad.inputs.tables.table import Table
 from handgrad.inputs.targets import Values
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 
 OTHER_UNITS = 8  # new data whose changes are this many times larger or smaller
 
@@ -52,9 +52,9 @@ class SeriesPreparation(Preparation, kind="series"):
         return [*self.columns, *self.categories]
 
     @property
-    def form(self) -> Form:
+    def data_shape(self) -> DataShape:
         features = len(self.columns) + sum(map(len, self.category_levels))
-        return Form((self.window, features), self.targets.size)
+        return DataShape((self.window, features), self.targets.size)
 
     @property
     def task(self) -> str:
@@ -71,11 +71,11 @@ class SeriesPreparation(Preparation, kind="series"):
         plausible = self.time and len(self.time) > 1 and self.time != self.columns[0]
         return keys | {"time": self.time} if plausible else keys  # format 1 took any `t` or `time`
 
-    def baselines(self, part: Part) -> dict[str, float]:
-        assert isinstance(part, Windows)
+    def baselines(self, split: Split) -> dict[str, float]:
+        assert isinstance(split, Windows)
         if self.season is None:
             return {}
-        return {"baseline_seasonal_mae": seasonal_error(part, self.season, self.season_has_trend)}
+        return {"baseline_seasonal_mae": seasonal_error(split, self.season, self.season_has_trend)}
 
     def for_export(self) -> dict[str, Any]:
         """Without the rows of the user's data."""
@@ -201,31 +201,33 @@ class SeriesPreparation(Preparation, kind="series"):
             horizon=horizon,
         )
 
-    def between(self, part: Windows, spans: Sequence[tuple[int, int]], source: str) -> Windows:
+    def between(self, split: Windows, spans: Sequence[tuple[int, int]], source: str) -> Windows:
         """The windows whose targets lie within each series' span, and are not all missing."""
         pieces = [
-            first + np.arange(max(start, self.window), end - part.horizon + 1)
-            for first, (start, end) in zip(part.edges, spans, strict=False)
+            first + np.arange(max(start, self.window), end - split.horizon + 1)
+            for first, (start, end) in zip(split.edges, spans, strict=False)
         ]
-        rows, known = np.concatenate(pieces), np.append(0, (~part.truth.isnan()).cumsum(0))
-        if not (rows := rows[known[rows + part.horizon] > known[rows]]).size:
+        rows, known = np.concatenate(pieces), np.append(0, (~split.truth.isnan()).cumsum(0))
+        if not (rows := rows[known[rows + split.horizon] > known[rows]]).size:
             start, end = spans[0]
             raise UserError(
-                f"{source} has no {part.horizon} values of {self.columns[0]!r} to forecast in rows "
-                f"{start + 1} to {end}"
+                f"{source} has no {split.horizon} values of {self.columns[0]!r} to forecast "
+                f"in rows {start + 1} to {end}"
             )
-        return part.only(rows)
+        return split.only(rows)
 
-    def answers(self, part: Part, rows: Tensor, output: Tensor, lengths: Tensor | None) -> Columns:
-        assert isinstance(part, Windows)
-        last, unit = part.values[rows - 1, :1], part.usual_changes[rows - 1, 1:]
+    def answers(
+        self, split: Split, rows: Tensor, output: Tensor, lengths: Tensor | None
+    ) -> Columns:
+        assert isinstance(split, Windows)
+        last, unit = split.values[rows - 1, :1], split.usual_changes[rows - 1, 1:]
         forecast = last + output.double() * unit  # (series, horizon)
-        series = torch.from_numpy(np.searchsorted(part.edges, rows.numpy()) - 1)
-        names, times = zip(*part.keys_of(series), strict=True)
+        series = torch.from_numpy(np.searchsorted(split.edges, rows.numpy()) - 1)
+        names, times = zip(*split.keys_of(series), strict=True)
         columns: Columns = {}
         if self.group:
-            columns[self.group] = [name for name in names for _ in range(part.horizon)]
-        columns["steps ahead"] = np.tile(np.arange(1, part.horizon + 1), len(rows))
+            columns[self.group] = [name for name in names for _ in range(split.horizon)]
+        columns["steps ahead"] = np.tile(np.arange(1, split.horizon + 1), len(rows))
         if self.time:
             columns[self.time] = [time for following in times for time in following]
         return columns | {"prediction": forecast.flatten().numpy()}

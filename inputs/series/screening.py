@@ -6,7 +6,7 @@ repeating the last value. So a column must first help a linear forecast on the v
 
 import numpy as np
 
-from handgrad.inputs.parts import Windows
+from handgrad.inputs.splits import Windows
 
 GAIN = 0.03  # the share of the squared error that a column must remove
 MOST_WINDOWS, MOST_LAGS, MOST_HORIZONS = 4000, 96, 16
@@ -16,7 +16,7 @@ def helpful(train: Windows, val: Windows, features: list[slice]) -> list[bool]:
     """For each column, given as its place among the windows' features."""
     lags = np.arange(1, min(train.window, MOST_LAGS) + 1)
     ahead = np.unique(np.linspace(0, train.horizon - 1, MOST_HORIZONS).astype(int))
-    fit, check = (_spread(part.rows.numpy()) for part in (train, val))
+    fit, check = (_spread(split.rows.numpy()) for split in (train, val))
     times, values = np.concatenate([fit, check])[:, None], train.values.numpy()
     target, unit = values[:, 0], train.usual_changes.numpy()[times[:, 0], 1:]
     own, y = ((target[times + shift] - target[times - 1]) / unit for shift in (-lags, ahead))

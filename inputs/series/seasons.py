@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from handgrad.inputs.parts import Windows
 from handgrad.inputs.series.timeline import Timeline
+from handgrad.inputs.splits import Windows
 from handgrad.inputs.tables.dates import DAY
 
 LONGEST = 2000
@@ -22,17 +22,17 @@ def season_of(times: Timeline) -> int | None:
     return next((length for length in lengths if 2 <= length <= LONGEST), None)
 
 
-def seasonal_error(part: Windows, s: int, with_trend: bool) -> float:
+def seasonal_error(split: Windows, s: int, with_trend: bool) -> float:
     """The mean absolute error of y[t−s], or with the trend, of y[t−1] + y[t−s] − y[t−s−1]."""
-    y, t = part.values[:, 0].numpy(), part.rows.numpy()
-    has_history = t - s - 1 >= part.first_rows()  # without it, the last value stands in
+    y, t = split.values[:, 0].numpy(), split.rows.numpy()
+    has_history = t - s - 1 >= split.first_rows()  # without it, the last value stands in
     total, count = 0.0, 0
-    for ahead in range(part.horizon):
+    for ahead in range(split.horizon):
         seasons = ahead // s + 1  # further ahead, the rule is applied to its own forecasts
         forecast = y[np.maximum(t + ahead - seasons * s, 0)]
         if with_trend:
             forecast = forecast + seasons * (y[t - 1] - y[np.maximum(t - 1 - s, 0)])
-        errors = np.abs(np.where(has_history, forecast, y[t - 1]) - part.truth.numpy()[t + ahead])
+        errors = np.abs(np.where(has_history, forecast, y[t - 1]) - split.truth.numpy()[t + ahead])
         total += np.nansum(errors)
         count += int(np.isfinite(errors).sum())
     return float(total / count)

@@ -12,9 +12,9 @@ from handgrad.errors import UserError
 from handgrad.inputs.file_format import FileFormat
 from handgrad.inputs.files import read_text
 from handgrad.inputs.labels import Labels, any_case, places_among
-from handgrad.inputs.parts import Records
 from handgrad.inputs.preparation import Preparation
 from handgrad.inputs.scaling import FAR, SAME_UNITS, Scaler, has_other_units
+from handgrad.inputs.splits import Records
 from handgrad.inputs.tables.categories import encode_levels, fit_levels
 from handgrad.inputs.tables.column import Column, Texts
 from handgrad.inputs.tables.layout import Layout, Notation
@@ -23,7 +23,7 @@ from handgrad.inputs.tables.roles import Roles
 from handgrad.inputs.tables.table import Account, Table
 from handgrad.inputs.targets import Classes, Values
 from handgrad.inputs.text.vocabulary import Tokenised, Vocabulary, tokenise_sentences
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 
 MOST_SLOTS = 10_000  # the one-hot width of all category columns together
 BLOCK = 2**18  # the numbers that are scaled at a time
@@ -94,11 +94,11 @@ class TablePreparation(Preparation, kind="table"):
         return [*self.numbers, *self.categories, *filter(None, [self.text])]
 
     @property
-    def form(self) -> Form:
+    def data_shape(self) -> DataShape:
         width = len(self.numbers) + len(self.flagged) + sum(map(len, self.levels))
         if self.vocabulary is None:
-            return Form(tuple(self.image) or (width,), self.targets.size)
-        return Form((self.longest,), self.targets.size, self.vocabulary.size, True, width)
+            return DataShape(tuple(self.image) or (width,), self.targets.size)
+        return DataShape((self.longest,), self.targets.size, self.vocabulary.size, True, width)
 
     def decisions(self) -> dict[str, Any]:
         keys = {"task": self.task, "image": "x".join(map(str, self.image)) or "none"}
@@ -120,11 +120,11 @@ class TablePreparation(Preparation, kind="table"):
             if labelled
             else torch.zeros(len(table.lines))
         )
-        part = self.part(table, y, notes)
+        split = self.as_split(table, y, notes)
         if labelled:
-            part = part.only(labelled_rows(table, self.target, y))
-        notes += self._doubts(table, part.numbers.numpy()) + table.remarks(self.layout)
-        return part
+            split = split.only(labelled_rows(table, self.target, y))
+        notes += self._doubts(table, split.numbers.numpy()) + table.remarks(self.layout)
+        return split
 
     def _bare_sentences(self, source: Any, asked: FileFormat) -> Table | None:
         """A model that reads one text alone also takes a list of texts, or one on each line."""
@@ -176,7 +176,7 @@ class TablePreparation(Preparation, kind="table"):
         places = np.where(absent, -1, np.cumsum(np.logical_not(absent)) - 1)
         return self.targets.encode(Labels(names, places[codes]), column.place)
 
-    def part(
+    def as_split(
         self,
         table: Table,
         y: Tensor,
@@ -184,7 +184,7 @@ class TablePreparation(Preparation, kind="table"):
         sentences: tuple[Tokenised, np.ndarray] | None = None,
     ) -> Records:
         slots = sum(map(len, self.levels))
-        part = Records(
+        split = Records(
             rows=torch.arange(len(table.lines)),
             key="line",
             keys=table.lines,
@@ -200,9 +200,9 @@ class TablePreparation(Preparation, kind="table"):
             )
             if cut := (lengths == self.max_length).sum():
                 notes.append(f"{cut:,} texts end at data.max_length={self.max_length} tokens")
-            part.tokens = torch.from_numpy(self.vocabulary.encode(tokens, repr(self.text), notes))
-            part.starts = torch.from_numpy(np.cumsum(np.append(0, lengths)))
-        return part
+            split.tokens = torch.from_numpy(self.vocabulary.encode(tokens, repr(self.text), notes))
+            split.starts = torch.from_numpy(np.cumsum(np.append(0, lengths)))
+        return split
 
     def _numbers(self, table: Table, notes: list[str]) -> Tensor:
         count, dates, flagged = len(self.numbers), set(self.dates), set(self.flagged)

@@ -9,10 +9,10 @@ import torch
 from handgrad.errors import UserError
 from handgrad.inputs.file_format import FileFormat
 from handgrad.inputs.files import read_text
-from handgrad.inputs.parts import Part, Stream
 from handgrad.inputs.preparation import Preparation
+from handgrad.inputs.splits import Split, Stream
 from handgrad.inputs.text.vocabulary import Vocabulary, count_tokens, tokenise
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 
 
 @dataclass
@@ -23,21 +23,21 @@ class TextPreparation(Preparation, kind="text"):
     counts: list[int] = field(default_factory=list)  # of each token in training
 
     @property
-    def form(self) -> Form:
+    def data_shape(self) -> DataShape:
         size = self.vocabulary.size
-        return Form((self.steps,), size, vocabulary=size, every_step=True, causal=True)
+        return DataShape((self.steps,), size, vocabulary=size, every_step=True, causal=True)
 
     @property
     def task(self) -> str:
         return "language modelling"
 
-    def baselines(self, part: Part) -> dict[str, float]:
+    def baselines(self, split: Split) -> dict[str, float]:
         """Guessing each token by how common it was in training, whatever came before it."""
-        assert isinstance(part, Stream)
+        assert isinstance(split, Stream)
         if not self.counts:
             return {}
         counts = np.array(self.counts) + 1  # so that no token is impossible
-        scored = count_tokens(part.tokens.numpy()[1:], self.vocabulary.size)
+        scored = count_tokens(split.tokens.numpy()[1:], self.vocabulary.size)
         loss = -(scored * np.log(counts / counts.sum())).sum() / scored.sum()
         return {"baseline_perplexity": float(np.exp(loss))}
 

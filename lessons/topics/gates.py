@@ -11,7 +11,7 @@ from handgrad.lessons.fitting import fit
 from handgrad.lessons.page import Page, Seed
 from handgrad.models import trace
 from handgrad.models.building import build_model
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 from handgrad.models.layers import CrossEntropyLoss
 
 SYMBOLS, LEAD, UNITS = 8, 3, 32
@@ -49,8 +49,8 @@ def useful_share(v: Tensor, y: Tensor) -> float:
 
 
 def trained(settings: dict[str, Any], noise: int, steps: int, seed: int) -> Any:
-    form = Form((LEAD + noise, SYMBOLS + 1), SYMBOLS)
-    model = build_model(settings | {"hidden_size": UNITS}, form, seed)
+    data_shape = DataShape((LEAD + noise, SYMBOLS + 1), SYMBOLS)
+    model = build_model(settings | {"hidden_size": UNITS}, data_shape, seed)
     torch.manual_seed(seed)  # every network gets the same batches
 
     def loss() -> Tensor:

@@ -8,7 +8,7 @@ from torch import nn
 from handgrad.lessons.fitting import fit
 from handgrad.lessons.page import Page, Seed
 from handgrad.models.building import build_model
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 from handgrad.models.layers import CrossEntropyLoss
 
 WORDS = {
@@ -32,7 +32,7 @@ def explain(
     )
 
     def trained(**settings: object) -> torch.Tensor:
-        model: nn.Module = build_model(settings, Form((x.shape[1],), 2, vocabulary=4), seed)
+        model: nn.Module = build_model(settings, DataShape((x.shape[1],), 2, vocabulary=4), seed)
         fit(model, lambda: CrossEntropyLoss()(model(x), y), steps=150, lr=0.02)
         return model(x).softmax(dim=1)[:, 0]
 

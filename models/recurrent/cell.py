@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from handgrad.compiler.steps import equal_steps
 from handgrad.models.recurrent.module import RecurrentModule, State
-from handgrad.models.recurrent.steps import equal_steps
 
 
 class RecurrentCell(RecurrentModule, nn.RNNCellBase):

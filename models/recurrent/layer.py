@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from handgrad.compiler.steps import Steps, equal_steps
 from handgrad.errors import UserError, require_positive
 from handgrad.models.layers.dropout import DROPOUT
 from handgrad.models.recurrent.module import WEIGHTS, RecurrentModule, State
-from handgrad.models.recurrent.steps import Steps, equal_steps
 
 
 class RecurrentLayer(RecurrentModule, nn.RNNBase):

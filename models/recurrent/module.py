@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from handgrad.compiler.request import Operands
+from handgrad.compiler.steps import Steps
 from handgrad.errors import require_positive, unknown
 from handgrad.models.recurrent import engines, recording
-from handgrad.models.recurrent.engines.job import Operands
 from handgrad.models.recurrent.equations import Equations
-from handgrad.models.recurrent.steps import Steps
 
 State = Tensor | tuple[Tensor, ...]
 """h alone, or a tuple such as (h, c) for a cell with several states."""
@@ -148,7 +148,7 @@ class RecurrentModule(nn.Module):
             initial = [x.new_zeros(steps.batch, size) for size in self.state_sizes]
         per_unit = tuple(getattr(self, name + suffix) for name in self.equations.parameters)
         operands = Operands(x, *self.weights(suffix), per_unit, tuple(initial))  # type: ignore[call-arg]
-        recorder = recording.recorder(self, suffix)
+        recorder = recording.recorder(self, suffix, self.equations, steps)
         used, output, final = engines.run(self.engine, self.equations, steps, operands, recorder)
         if used != self.engine_used:
             self.engine_used = used

@@ -8,49 +8,58 @@ from torch import Tensor, nn
 from torch._C import _current_graph_task_id as current_backward_pass
 from torch.nn.functional import linear
 
+from handgrad.compiler.request import Operands
+from handgrad.compiler.steps import Steps
 from handgrad.models.recurrent.engines.guard import own_graph
-from handgrad.models.recurrent.engines.job import Job, Operands
+from handgrad.models.recurrent.equations import Equations
 
 Listener = Callable[[str, "Recording"], None]
 LISTENERS: dict[nn.Module, list[Listener]] = {}
 """For each module being traced, who wants its recordings. They get the weights' suffix too."""
 
 
-def recorder(module: nn.Module, suffix: str) -> "Recording | None":
-    return Recording(suffix, list(LISTENERS[module])) if module in LISTENERS else None
+def recorder(
+    module: nn.Module, suffix: str, equations: Equations, steps: Steps
+) -> "Recording | None":
+    if module not in LISTENERS:
+        return None
+    return Recording(equations, steps, suffix, list(LISTENERS[module]))
 
 
 class Recording:
     """One direction of one layer, in one call. Tensors come out as (time, batch, size)."""
 
-    def __init__(self, suffix: str, listeners: list[Listener]) -> None:
+    def __init__(
+        self, equations: Equations, steps: Steps, suffix: str, listeners: list[Listener]
+    ) -> None:
+        self._equations, self._states, self.steps = equations, equations.states, steps
         self._suffix, self._listeners = suffix, listeners
         self._pass = -1  # the backward pass that the gradients are from
         self._totals: dict[tuple[str, int], Tensor] = {}  # by state and step
         self._incoming: list[Tensor] = []
 
-    def watch(self, job: Job, values: Sequence[Mapping[str, Tensor]]) -> None:
+    def watch(self, values: Sequence[Mapping[str, Tensor]]) -> None:
         """Under autograd, the gradient of a state in the graph is already the total."""
         self._values = {
             name: torch.cat([step[name].detach() for step in values]) for name in values[0]
         }
         for t, step in enumerate(values):
-            for name in job.equations.states:
+            for name in self._states:
                 if step[name].requires_grad:
                     step[name].register_hook(partial(self._receive, name, t))
-        self._start(job)
+        self._start()
 
     def _receive(self, name: str, t: int, total: Tensor | None) -> None:
         self._notice_backward()
         if total is not None:
             self._totals[name, t] = total.detach()
 
-    def forward(self, job: Job, operands: Operands, states: Sequence[Tensor]) -> None:
+    def forward(self, operands: Operands, states: Sequence[Tensor]) -> None:
         """Given every previous state, one call of `step` on all rows recovers the gates."""
-        equations = job.equations
+        equations = self._equations
         with own_graph():
             x, W_ih, W_hh, b_ih, b_hh, W_hr, per_unit, initial = operands.map(_copy)
-            previous = list(map(job.steps.previous, map(_copy, states), initial))
+            previous = list(map(self.steps.previous, map(_copy, states), initial))
             ax = linear(x, W_ih, b_ih).requires_grad_()
             known = equations.split_gates(ax, linear(previous[0], W_hh, b_hh))
             known.update(zip(equations.previous, previous, strict=True))
@@ -58,14 +67,13 @@ class Recording:
             self._values = equations.forward(known)
             if W_hr is not None:
                 self._values["h"] = linear(self._values["h"], W_hr)
-        self._start(job)
+        self._start()
 
     def backward(self, incoming: Sequence[Tensor]) -> None:
         self._notice_backward()
         self._incoming = [gradient.detach() for gradient in incoming]
 
-    def _start(self, job: Job) -> None:
-        self.steps, self._states = job.steps, job.equations.states
+    def _start(self) -> None:
         # Activation checkpointing repeats a call during backward. That counts only if it is the
         # one that then gets the gradients.
         if current_backward_pass() == -1:

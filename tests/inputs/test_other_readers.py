@@ -71,26 +71,26 @@ X, Y = np.random.default_rng(0).normal(size=(40, 6)), np.arange(40) % 2
 
 
 def test_arrays_as_people_save_them():
-    clean = npz(x=X, y=Y).parts["test"].tensors()
+    clean = npz(x=X, y=Y).splits["test"].tensors()
     for y in (Y[:, None], Y.astype(float), Y.astype(bool), np.eye(2)[Y], np.array(["a", "b"])[Y]):
         torch.testing.assert_close(
-            npz(X_train=np.asfortranarray(X), y_train=y).parts["test"].tensors(), clean
+            npz(X_train=np.asfortranarray(X), y_train=y).splits["test"].tensors(), clean
         )
     assert npz(x=X.astype(">f8"), y=Y).fingerprint == npz(x=X, y=Y).fingerprint
-    assert npz(x=X, y=X[:, :2]).form.output_size == 2
-    assert npz(x=np.zeros((40, 9, 8, 3), np.uint8), y=Y).form.input_shape == (3, 9, 8)
+    assert npz(x=X, y=X[:, :2]).data_shape.output_size == 2
+    assert npz(x=np.zeros((40, 9, 8, 3), np.uint8), y=Y).data_shape.input_shape == (3, 9, 8)
     given = npz(x=X, y=Y, x_test=X[:7] + 100, y_test=Y[:7])
-    assert len(given.parts["test"]) == 7
+    assert len(given.splits["test"]) == 7
     assert max(given.preparation.scaler.mean) < 1
 
 
 def test_padding_is_in_no_statistic():
     found = running_signs()
     data = npz(**found)
-    rows = data.parts["train"].rows
+    rows = data.splits["train"].rows
     assert data.preparation.targets.names == ["3", "7"]
     assert data.preparation.scaler.std == pytest.approx(np.nanstd(found["x"][rows], axis=(0, 1)))
-    x, lengths, y = data.parts["train"].take(rows)
+    x, lengths, y = data.splits["train"].take(rows)
     assert x.isfinite().all()
     assert torch.equal((y >= 0).sum(1), lengths)
 
@@ -142,7 +142,7 @@ def test_train_and_test_folders_are_splits_and_not_classes():
     pictures("p/Train")
     pictures("p/test", count=3)
     data = DATA.build("image_folder", path="p")
-    assert [len(part) for part in data.parts.values()] == [36, 4, 6]
+    assert [len(part) for part in data.splits.values()] == [36, 4, 6]
     assert data.preparation.targets.names == ["dark", "亮"]
 
 
@@ -159,7 +159,7 @@ def test_depth_transparency_and_rotation():
 
 def test_no_array_is_ignored_without_a_word():
     data = npz(x=X, y=Y, X_valid=X[:9] + 1, valid_y=Y[:9], weights=Y)
-    assert [len(part) for part in data.parts.values()] == [32, 9, 8]
+    assert [len(part) for part in data.splits.values()] == [32, 9, 8]
     assert "not used in a.npz: weights" in data.notes
     with pytest.raises(UserError, match="needs y_val"):
         npz(x=X, y=Y, x_val=X)

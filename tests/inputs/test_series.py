@@ -23,7 +23,7 @@ def test_a_series_is_split_in_time_whatever_the_order_of_its_rows():
     frame = tides()
     data = series(frame)
     assert data.preparation.columns == ["level", "push"]
-    train, val, test = (part.rows for part in data.parts.values())
+    train, val, test = (part.rows for part in data.splits.values())
     assert (train[-1] + 2, val[-1] + 2, test[-1] + 2) == (val[0], test[0], 600)
     split = frame.assign(time=frame["time"].dt.date, clock=frame["time"].dt.time)
     british = frame.assign(time=frame["time"].dt.strftime("%d/%m/%Y %H:%M"))[::-1]
@@ -38,7 +38,7 @@ def test_a_series_is_split_in_time_whatever_the_order_of_its_rows():
 def test_a_gap_in_a_series_is_filled_from_the_past_and_never_scored():
     frame = tides()
     frame.loc[100, "level"] = np.nan
-    part = series(frame).parts["train"]
+    part = series(frame).splits["train"]
     x, y = part.take(torch.tensor([100, 101]))
     assert y[:, :, 0].isnan().tolist() == [[True, False], [False, False]]
     assert x[1, -2:, 0].tolist() == [0, 0]
@@ -50,12 +50,14 @@ MONTHLY = pd.DataFrame(
 
 
 @pytest.mark.parametrize(
-    "form", ["%b-%y", "%B %Y", "%m/%Y", "%Y%m", "%Y%m%d", "%Y-%m", "%Y年%m月", None]
+    "spelling", ["%b-%y", "%B %Y", "%m/%Y", "%Y%m", "%Y%m%d", "%Y-%m", "%Y年%m月", None]
 )
-def test_months_newest_first(form):
+def test_months_newest_first(spelling):
     months = MONTHLY["month"].dt
     spelt = (
-        {"month": months.strftime(form)} if form else {"year": months.year, "month": months.month}
+        {"month": months.strftime(spelling)}
+        if spelling
+        else {"year": months.year, "month": months.month}
     )
     frame = pd.DataFrame(spelt | {"level": MONTHLY["level"]})[::-1]
     data = series(frame, columns=["level"])
@@ -74,7 +76,7 @@ NOISE = np.random.default_rng(0).normal(size=(2, 100)).round(3)
 
 
 def levels(data):
-    return data.parts["train"].values[:, 0].tolist()
+    return data.splits["train"].values[:, 0].tolist()
 
 
 @pytest.mark.parametrize(
@@ -111,7 +113,7 @@ def test_a_name_alone_shuffles_no_rows():
 
 
 @pytest.mark.parametrize(
-    ("start", "step", "form"),
+    ("start", "step", "spelling"),
     [
         ("2011-03-01", "D", "%y/%m/%d"),
         ("2011-03-01", "D", "%d/%m/%y"),
@@ -121,9 +123,9 @@ def test_a_name_alone_shuffles_no_rows():
         ("1995-01-01", "MS", "%m/%d/%Y"),
     ],
 )
-def test_a_date_is_read_so_that_the_file_is_in_order(start, step, form):
+def test_a_date_is_read_so_that_the_file_is_in_order(start, step, spelling):
     days = pd.date_range(start, periods=102, freq=step)
-    data = series(pd.DataFrame({"when": days[:100].strftime(form), "level": NOISE[0]}))
+    data = series(pd.DataFrame({"when": days[:100].strftime(spelling), "level": NOISE[0]}))
     assert levels(data) == list(NOISE[0])
     assert next_times(data) == list(days[100:].astype(str))
 
@@ -143,9 +145,9 @@ def test_several_series_are_each_split_in_time_at_their_own_scale():
     stub = pd.DataFrame({"shop": "new", "day": frame["day"].unique()[:5], "level": 1})
     data = series(pd.concat([frame, stub]).sample(frac=1, random_state=0), group="shop")
     assert noted(data, "rows: 425 read, 420 used, 5 left out")
-    train, _, test = (part.rows.numpy() for part in data.parts.values())
+    train, _, test = (part.rows.numpy() for part in data.splits.values())
     assert ((train % 140).min(), (train % 140).max(), (test % 140).min()) == (8, 96, 112)
-    x, y = data.parts["train"].take(torch.from_numpy(train))
+    x, y = data.splits["train"].take(torch.from_numpy(train))
     for values in (x[:, :, 0], y[:, :, 0]):
         assert [float(v.std()) for v in values.chunk(3)] == pytest.approx([1] * 3, abs=0.2)
 
@@ -156,7 +158,7 @@ def test_a_column_of_labels_is_an_input_if_it_helps():
         level=5.0 * (weather[:-1] == "sun"), sky=weather[1:], clerk=["Ann", "Ann", "Bo"] * 1000
     )
     data = series(frame)
-    assert (data.preparation.categories, data.form.input_shape) == (["sky"], (8, 4))
+    assert (data.preparation.categories, data.data_shape.input_shape) == (["sky"], (8, 4))
     assert series(frame, categories=["clerk"]).preparation.categories == ["clerk", "sky"]
 
 

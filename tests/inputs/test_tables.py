@@ -28,8 +28,8 @@ def with_cell(column, value, row=3):
     return frame.to_csv(index=False)
 
 
-def dates(form):
-    return changed("sown", lambda day: pd.Timestamp(day).strftime(form))
+def dates(spelling):
+    return changed("sown", lambda day: pd.Timestamp(day).strftime(spelling))
 
 
 SAME = {
@@ -61,8 +61,8 @@ SAME = {
     "row numbers": CLEAN.to_csv(),
     "column order": CLEAN.iloc[:, ::-1].to_csv(index=False),
     **{
-        form: dates(form)
-        for form in ("%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%b %d, %Y", "%Y/%m/%d", "%y/%m/%d")
+        spelling: dates(spelling)
+        for spelling in ("%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%b %d, %Y", "%Y/%m/%d", "%y/%m/%d")
     },
 }
 
@@ -76,13 +76,17 @@ def test_the_features_are_what_pandas_and_the_training_rows_give():
     frame = CLEAN.copy()
     frame.loc[::7, "mass"] = np.nan
     data = load(frame.to_csv(index=False, na_rep=" NA"), ignore=["sown", "leaf length"])
-    train, val, test = (data.parts[name].rows.numpy() for name in ("train", "val", "test"))
+    train, val, test = (data.splits[name].rows.numpy() for name in ("train", "val", "test"))
     assert sorted([*train, *val, *test]) == list(range(120))
-    assert CLEAN["kind"][load(TEXT).parts["test"].rows.numpy()].value_counts().tolist() == [8, 8, 8]
+    assert CLEAN["kind"][load(TEXT).splits["test"].rows.numpy()].value_counts().tolist() == [
+        8,
+        8,
+        8,
+    ]
     mass = frame["mass"].fillna(frame["mass"][train].median())
     scaled = (mass - mass[train].mean()) / mass[train].std(ddof=0)
     wanted = np.c_[scaled, frame["mass"].isna(), pd.get_dummies(frame["soil"])].astype("f4")
-    x, y = data.parts["test"].take(torch.from_numpy(test))
+    x, y = data.splits["test"].take(torch.from_numpy(test))
     np.testing.assert_allclose(x, wanted[test], atol=1e-6)
     assert [data.preparation.targets.names[code] for code in y] == list(frame["kind"][test])
 
@@ -154,7 +158,7 @@ def test_too_many_categories_are_refused_before_they_are_encoded():
 
 def test_the_vocabulary_comes_from_training_rows_alone():
     frame = reviews()
-    held = load(frame.to_csv(index=False), target="verdict").parts["test"].rows.numpy()
+    held = load(frame.to_csv(index=False), target="verdict").splits["test"].rows.numpy()
     frame.loc[held, "review"] += " secret"
     data = load(frame.to_csv(index=False), target="verdict")
     assert "lovely" in data.preparation.vocabulary.tokens
@@ -165,14 +169,14 @@ def test_the_vocabulary_comes_from_training_rows_alone():
 def test_a_tab_file_may_hold_bare_quotation_marks():
     rows = [f'"{review}" she said\t{verdict}' for review, verdict, _ in reviews().to_numpy()]
     data = load("\n".join(["review\tverdict", *rows]), target="verdict")
-    assert sum(map(len, data.parts.values())) == 300
+    assert sum(map(len, data.splits.values())) == 300
 
 
 def test_copies_of_a_row_stay_in_one_part():
     data = load(pd.concat([CLEAN] * 3, ignore_index=True).to_csv())
-    train, val, test = (set((part.rows % 120).tolist()) for part in data.parts.values())
+    train, val, test = (set((part.rows % 120).tolist()) for part in data.splits.values())
     assert (len(train | val | test), len(train) + len(val) + len(test)) == (120, 120)
-    assert sum(map(len, data.parts.values())) == 360
+    assert sum(map(len, data.splits.values())) == 360
 
 
 def test_tickets_and_postcodes_are_not_quantities():
@@ -240,12 +244,12 @@ def test_numbered_columns_are_in_their_natural_order():
 def test_rows_of_pixels_are_images():
     images = np.random.default_rng(0).integers(256, size=(120, 6, 6))
     frame = pd.DataFrame(images.reshape(120, 36)).add_prefix("pixel").assign(kind=CLEAN["kind"])
-    part = load(frame).parts["train"]
+    part = load(frame).splits["train"]
     x, _ = part.take(part.rows)
     known = images[part.rows]
     np.testing.assert_allclose(x[:, 0], (known - known.mean()) / known.std(), atol=1e-5)
-    assert load(frame, image="4x9").form.input_shape == (1, 4, 9)
-    assert load(frame, image="none").form.input_shape == (36,)
+    assert load(frame, image="4x9").data_shape.input_shape == (1, 4, 9)
+    assert load(frame, image="none").data_shape.input_shape == (36,)
     with pytest.raises(UserError, match="36 columns of numbers"):
         load(frame, image="5x5")
 

@@ -214,7 +214,7 @@ def test_onnx_takes_other_sizes(train, handgrad, kind):
     outcome = handgrad("export", "run")
     assert not outcome.failed, outcome.err
     trained, session = load("run"), onnxruntime.InferenceSession("run/export/model.onnx")
-    inputs = trained.preparation.form.example(3, None if kind == "lenet" else 21)
+    inputs = trained.preparation.data_shape.example(3, None if kind == "lenet" else 21)
     feed = {given.name: x.numpy() for given, x in zip(session.get_inputs(), inputs, strict=True)}
     np.testing.assert_allclose(
         session.run(None, feed)[0], trained.model(*inputs).detach(), atol=1e-4

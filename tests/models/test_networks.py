@@ -6,7 +6,7 @@ from torch import nn
 
 from handgrad.errors import UserError
 from handgrad.models import MLP, LeNet, layers, receptive_field
-from handgrad.models.form import Form
+from handgrad.models.data_shape import DataShape
 from handgrad.models.registry import MODELS
 from support import assert_same, leaf, outputs_and_gradients
 
@@ -22,7 +22,7 @@ OPTIONS = {
 def build(name, engine="auto", shape=(1, 8, 8), **options):
     torch.manual_seed(0)
     options = OPTIONS.get(name, {}) | options
-    return MODELS.build(name, form=Form(shape, 10), engine=engine, **options)
+    return MODELS.build(name, data_shape=DataShape(shape, 10), engine=engine, **options)
 
 
 def count(model):

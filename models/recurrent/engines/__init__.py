@@ -3,17 +3,22 @@
 import torch
 from torch import Tensor
 
+from handgrad.compiler.request import Operands
+from handgrad.compiler.steps import Steps
 from handgrad.models.recurrent.engines import bridge
+from handgrad.models.recurrent.engines.call import Call, GraphRecorder
 from handgrad.models.recurrent.engines.choice import ENGINES, available, choose
-from handgrad.models.recurrent.engines.job import Job, Operands, Recorder
 from handgrad.models.recurrent.equations import Equations
-from handgrad.models.recurrent.steps import Steps
 
 __all__ = ["ENGINES", "available", "run"]
 
 
 def run(
-    asked: str, equations: Equations, steps: Steps, operands: Operands, recorder: Recorder | None
+    asked: str,
+    equations: Equations,
+    steps: Steps,
+    operands: Operands,
+    recorder: GraphRecorder | None,
 ) -> tuple[str, Tensor, tuple[Tensor, ...]]:
     """The name of the engine that ran, h for every row, and the final states."""
     device, dtype = operands.W_hh.device, operands.W_hh.dtype
@@ -22,14 +27,14 @@ def run(
     _check_shapes(operands, len(equations.gates))
     name, engine, programs, version = choose(asked, equations, operands, steps.count)
     dtype = torch.get_autocast_dtype(device.type) if autocast else dtype
-    job = Job(equations, steps, asked, recorder, programs, version, dtype)
+    call = Call(equations, steps, asked, recorder, programs, version, dtype)
     if dtype.itemsize >= 4:
-        output, final, _ = bridge.run(engine, job, operands)
+        output, final, _ = bridge.run(engine, call, operands)
         return name, output, final
     # Half precision drifts over many steps, so engines get float32 and the results are rounded.
     with bridge.without_autocast(device):
         operands = operands.map(Tensor.float)
-        output, final, _ = bridge.run(engine, job, operands)
+        output, final, _ = bridge.run(engine, call, operands)
     return name, output.to(dtype), tuple(state.to(dtype) for state in final)
 
 

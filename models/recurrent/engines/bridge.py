@@ -6,41 +6,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from handgrad.compiler.request import Operands, Outcome, or_zeros
 from handgrad.models.hand_derived import batched, refuse_double_backward
+from handgrad.models.recurrent.engines.call import Call, Engine
 from handgrad.models.recurrent.engines.guard import version
-from handgrad.models.recurrent.engines.job import Engine, Job, Operands, Outcome, or_zeros
 from handgrad.models.recurrent.engines.loop import by_autograd
 
 
-def run(engine: Engine | None, job: Job, operands: Operands) -> Outcome:
+def run(engine: Engine | None, call: Call, operands: Operands) -> Outcome:
     if engine is None:
-        return by_autograd(job, operands)
+        return by_autograd(call, operands)
     flat = operands.flat()
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in flat):
-        output, *final = _ThroughTime.apply(engine, job, *flat)
+        output, *final = _ThroughTime.apply(engine, call, *flat)
         return Outcome(output, tuple(final))
-    return engine.forward(job, operands, keep=False)
+    return engine.forward(call, operands, keep=False)
 
 
 class _ThroughTime(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, engine: Engine, job: Job, *flat: Any) -> tuple[Tensor, ...]:
-        operands = Operands.from_flat(flat, len(job.equations.states))
-        output, final, kept = engine.forward(job, operands, keep=True)
-        ctx.engine, ctx.job = engine, job
+    def forward(ctx: Any, engine: Engine, call: Call, *flat: Any) -> tuple[Tensor, ...]:
+        operands = Operands.from_flat(flat, len(call.equations.states))
+        output, final, kept = engine.forward(call, operands, keep=True)
+        ctx.engine, ctx.call = engine, call
         ctx.save_for_backward(*flat, *kept)  # not the output, which callers may edit in place
         ctx.set_materialize_grads(False)
         return output, *final
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
-        job, needed, saved = ctx.job, ctx.needs_input_grad[2:], ctx.saved_tensors
-        operands = Operands.from_flat(saved[: len(needed)], len(job.equations.states))
+        call, needed, saved = ctx.call, ctx.needs_input_grad[2:], ctx.saved_tensors
+        operands = Operands.from_flat(saved[: len(needed)], len(call.equations.states))
         # A view may hold its minus sign apart from its numbers, where no kernel would see it.
         d_output, *d_final = (None if d is None else d.resolve_neg() for d in incoming)
-        again = job.engine == "auto" and (torch.is_grad_enabled() or batched(incoming))
+        again = call.engine == "auto" and (torch.is_grad_enabled() or batched(incoming))
         with without_autocast(operands.x.device):
-            if (again or job.programs is None) and version(job.equations) != job.version:
+            if (again or call.programs is None) and version(call.equations) != call.version:
                 raise RuntimeError(
                     "something that the cell reads changed between the forward and the backward "
                     "pass: change it after backward(), or use engine='autograd'"
@@ -49,18 +50,20 @@ class _ThroughTime(torch.autograd.Function):
                 return (
                     None,
                     None,
-                    *_differentiable(job, operands, needed, *or_zeros(operands, d_output, d_final)),
+                    *_differentiable(
+                        call, operands, needed, *or_zeros(operands, d_output, d_final)
+                    ),
                 )
-            refuse_double_backward(job.engine, incoming)
+            refuse_double_backward(call.engine, incoming)
             kept = saved[len(needed) :]
             gradients = ctx.engine.backward(
-                job, operands, kept, d_output, d_final, needed[0]
+                call, operands, kept, d_output, d_final, needed[0]
             ).flat()
         return None, None, *(g if need else None for g, need in zip(gradients, needed, strict=True))
 
 
 def _differentiable(
-    job: Job,
+    call: Call,
     operands: Operands,
     needed: tuple[bool, ...],
     d_output: Tensor,
@@ -70,7 +73,7 @@ def _differentiable(
     again = torch.is_grad_enabled()
     with torch.enable_grad():
         operands = operands.map(lambda tensor: tensor.view_as(tensor))  # apart, even if tied
-        output, final, _ = by_autograd(job, operands)
+        output, final, _ = by_autograd(call, operands)
     wanted = [tensor for tensor, need in zip(operands.flat(), needed, strict=True) if need]
     found = iter(
         torch.autograd.grad(

@@ -3,19 +3,19 @@
 import warnings
 from collections.abc import Hashable
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from handgrad.compiler.program import Programs
+from handgrad.compiler.request import Operands
 from handgrad.errors import UserError, unknown
 from handgrad.models.hand_derived import refuse_transforms, under_transform
-from handgrad.models.recurrent.engines import manual
+from handgrad.models.recurrent.engines import compiled, manual
+from handgrad.models.recurrent.engines.call import Engine
 from handgrad.models.recurrent.engines.guard import Verdict, examine
-from handgrad.models.recurrent.engines.job import Engine, Operands
-from handgrad.models.recurrent.engines.program import Programs
 from handgrad.models.recurrent.equations import Equations
 
 ENGINES = ("auto", "autograd", "manual", "compiled")
@@ -59,7 +59,7 @@ def choose(asked: str, equations: Equations, operands: Operands, steps: int) -> 
         return by_hand if steps > 1 else AUTOGRAD
     assert isinstance(verdict.programs, Programs)
     # No rows means no arithmetic, so there is nothing to compile.
-    engine = _compiled(x.device.type) if x.shape[0] else manual
+    engine = compiled if x.shape[0] else manual
     return Choice("compiled", engine, verdict.programs, verdict.version)
 
 
@@ -90,9 +90,3 @@ def _not_compilable(
 @cache
 def _has_triton() -> bool:
     return find_spec("triton") is not None
-
-
-@cache
-def _compiled(device_type: str) -> Any:
-    """Numba and Triton are slow to import, so each waits until it is needed."""
-    return import_module(f"handgrad.models.recurrent.engines.{device_type}")

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from handgrad.compiler.program import Program, Programs
 from handgrad.errors import UserError
-from handgrad.models.recurrent.engines.program import Program, Programs, programs, record
+from handgrad.models.recurrent.engines.compiled import programs, record
 from handgrad.models.recurrent.equations import Equations
 
 SCALES = (0.1, 1.0, 3.0, 10.0, 100.0)  # one for each row, to reach clamps and other branches

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from handgrad.models.recurrent.engines.job import Job, Operands, Outcome
+from handgrad.compiler.request import Operands, Outcome
+from handgrad.models.recurrent.engines.call import Call
 
 
 def unroll(
-    job: Job, operands: Operands, keep: Sequence[str] = ()
+    call: Call, operands: Operands, keep: Sequence[str] = ()
 ) -> tuple[Outcome, list[dict[str, Tensor]]]:
     """Run every step, and keep the named values for all rows. Also returns each step's results."""
-    equations, steps = job.equations, job.steps
+    equations, steps = call.equations, call.steps
     x, W_ih, W_hh, b_ih, b_hh, W_hr, per_unit, state = operands
     outputs, kept, results = [], [], []
 
@@ -30,17 +31,17 @@ def unroll(
             new["h"] = linear(new["h"], W_hr)
         state = updated(state, [new[name] for name in equations.states])
         outputs.append(new["h"])
-        if job.recorder:
+        if call.recorder:
             results.append(new)
 
     return Outcome(torch.cat(outputs), state, joined(kept)), results
 
 
-def by_autograd(job: Job, operands: Operands) -> Outcome:
+def by_autograd(call: Call, operands: Operands) -> Outcome:
     """engine="autograd": PyTorch records the loop and differentiates it."""
-    outcome, results = unroll(job, operands)
-    if job.recorder:
-        job.recorder.watch(job, results)
+    outcome, results = unroll(call, operands)
+    if call.recorder:
+        call.recorder.watch(results)
     return outcome
 
 

@@ -1,0 +1,1 @@
+"""The four networks, each on one page, from its weights to its last gradient."""
