@@ -1,0 +1,57 @@
+"""Whether a symptom lasts. A single odd step proves little, so most rules ask this first."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from handgrad.gradients.history import History, Probe
+
+# A symptom lasts if it shows in this share of the run's probes in a row, and in at least two.
+LASTING_SHARE = 0.3
+# It also lasts if it shows in this many probes in a row at the end of the run.
+LASTING_AT_END = 3
+
+T = TypeVar("T")
+
+
+@dataclass
+class Episode(Generic[T]):
+    """Probes in a row that all show a symptom."""
+
+    probes: list[Probe]
+    symptoms: list[T]  # what each of those probes showed
+    from_the_start: bool
+
+    @property
+    def step(self) -> int:
+        return self.probes[0].step
+
+
+def episodes(history: History, symptom: Callable[[Probe], T | None]) -> list[Episode[T]]:
+    """Every episode, in order. `symptom` returns what a probe shows, or None if it is healthy."""
+    found: list[Episode[T]] = []
+    ongoing = False
+    for probe in history.probes:
+        shown = symptom(probe)
+        if shown is None:
+            ongoing = False
+            continue
+        if not ongoing:
+            found.append(Episode([], [], from_the_start=probe is history.probes[0]))
+            ongoing = True
+        found[-1].probes.append(probe)
+        found[-1].symptoms.append(shown)
+    return found
+
+
+def lasting_episode(history: History, symptom: Callable[[Probe], T | None]) -> Episode[T] | None:
+    """The longest of the episodes that last, or None if none does."""
+
+    def lasts(episode: Episode[T]) -> bool:
+        length = len(episode.probes)
+        if length >= max(2, LASTING_SHARE * len(history.probes)):
+            return True
+        return episode.probes[-1] is history.probes[-1] and length >= LASTING_AT_END
+
+    lasting = filter(lasts, episodes(history, symptom))
+    return max(lasting, key=lambda episode: len(episode.probes), default=None)

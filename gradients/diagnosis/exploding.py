@@ -1,0 +1,117 @@
+"""The rules for a gradient that grows: through the layers, through time, or as training goes on."""
+
+from functools import partial
+from statistics import median
+
+from handgrad.gradients.diagnosis.episodes import lasting_episode
+from handgrad.gradients.diagnosis.findings import CLIP, Finding, Remedy, finding, smaller_steps
+from handgrad.gradients.diagnosis.measures import (
+    Worst,
+    depth_ratio,
+    layers_with_delta,
+    worst_layer,
+)
+from handgrad.gradients.history import History, Probe
+
+# The next two limits serve the rule for depth and the rule for time. At the first step, the
+# gradient has grown too much if its way back makes it this many times larger.
+GROWN_AT_START = 10
+# At later steps it must grow this many times, and the symptom must last.
+GROWN = 100
+
+# δ must also grow by this factor for each layer. Healthy residual layers with normalisation add
+# to δ, which makes it grow more slowly than multiplying does.
+GROWN_BY_LAYER = 1.15
+# In a deeper model than this, only this many layers count towards that growth.
+MOST_LAYERS_COUNTED = 50
+# An untrained model's outputs are too large if their standard deviation is above this.
+LARGE_OUTPUT = 10
+# The weights are too large if the median layer's gain is above this. Kaiming weights have 1.4.
+LARGE_GAIN = 2.5
+
+
+def exploding_in_depth(history: History) -> Finding | None:
+    """δ grows on its way back through the layers, from the first step on.
+
+    Growth that begins later shows in the loss, where `exploding_in_training` finds it.
+    """
+
+    def symptom(probe: Probe) -> float | None:
+        ratio = depth_ratio(probe)
+        return ratio if ratio is not None and ratio > GROWN else None
+
+    probe = history.probes[0]
+    ratio = depth_ratio(probe)
+    layers = layers_with_delta(probe)
+    limit = max(GROWN_AT_START, GROWN_BY_LAYER ** min(len(layers), MOST_LAYERS_COUNTED))
+    if ratio is None or ratio < limit:
+        return None
+
+    # The growth is harmless if the outputs have a modest size and training soon ends it.
+    modest_outputs = layers[-1].std <= LARGE_OUTPUT
+    episode = lasting_episode(history, symptom)
+    growth_lasts = episode is not None and episode.from_the_start
+    if modest_outputs and not growth_lasts:
+        return None
+
+    evidence = (
+        f"δ grows {ratio:.3g} times on its way back through {len(layers)} layers, "
+        f"and the outputs' deviation is {layers[-1].std:.3g}"
+    )
+    if median(layer.gain or 0 for layer in layers) > LARGE_GAIN:
+        remedy = Remedy("start from smaller weights", ["model.init=kaiming"])
+    elif modest_outputs:
+        # Modest outputs mean that the layers are normalised already.
+        remedy = Remedy("give the gradient a path round each layer", ["model.residual=true"])
+    else:
+        remedy = Remedy("normalise each layer", ["model.batch_norm=true"])
+    return finding("exploding", layers[0].name, probe.step, evidence, remedy)
+
+
+def exploding_in_time(history: History) -> Finding | None:
+    """A recurrent layer's gradient grows on its way back through the time steps."""
+
+    def symptom(probe: Probe, limit: float) -> Worst | None:
+        return worst_layer([(record.growth, record.name) for record in probe.through_time], limit)
+
+    first = history.probes[0]
+    worst = symptom(first, GROWN_AT_START)
+    if worst is not None:
+        step = first.step
+        remedy = Remedy("start with a spectral radius of 1, and clip", ["model.orthogonal=1", CLIP])
+    else:
+        episode = lasting_episode(history, partial(symptom, limit=GROWN))
+        if episode is None:
+            return None
+        worst = max(episode.symptoms)
+        step = episode.step
+        remedy = smaller_steps(first.lr)
+    evidence = f"the gradient grows {worst.value:.3g} times on its way back through time"
+    return finding("exploding", worst.name, step, evidence, remedy)
+
+
+# Training has exploded if the loss and the gradient norm both pass this many times their start.
+JUMP = 3
+# The loss must also pass this, because a loss that is nearly zero may jump without harm.
+HARMLESS_LOSS = 1
+# With no positive loss to go by, the norm after clipping must pass this many times its start.
+SPIKE = 300
+
+
+def exploding_in_training(history: History) -> Finding | None:
+    """The gradient norm leaps at some point in the run, and the loss leaps with it."""
+    if not history.points:
+        return None
+    first, *later = history.points
+    for point in later:
+        evidence = f"the gradient norm rose from {first.peak:.2g} to {point.peak:.2g}"
+        if first.loss is None or point.loss is None or first.loss <= 0:
+            exploded = first.clipped_peak > 0 and point.clipped_peak > SPIKE * first.clipped_peak
+        else:
+            loss_jumped = point.loss > max(JUMP * first.loss, HARMLESS_LOSS)
+            exploded = loss_jumped and point.peak > JUMP * first.peak
+            evidence += f", and the loss from {first.loss:.2g} to {point.loss:.2g}"
+        if exploded:
+            remedy = smaller_steps(history.probes[-1].lr)
+            return finding("exploding", "the whole model", point.step, evidence, remedy)
+    return None

@@ -1,0 +1,105 @@
+"""The rules for units that cannot learn: copies of each other, dead ones and saturated ones."""
+
+from functools import partial
+
+from handgrad.gradients.diagnosis.episodes import lasting_episode
+from handgrad.gradients.diagnosis.findings import Finding, Remedy, finding, lower_rate
+from handgrad.gradients.diagnosis.measures import Worst, worst_layer
+from handgrad.gradients.history import History, Layer, Probe
+
+# A layer is symmetric if this share of its units have the same weights as another unit.
+IDENTICAL = 0.5
+
+
+def symmetric_units(history: History) -> Finding | None:
+    """Units that start with the same weights get the same gradients, so they stay the same."""
+
+    def symptom(probe: Probe) -> Worst | None:
+        shares = [(layer.identical, layer.name) for layer in _hidden_layers(probe)]
+        return worst_layer(shares, IDENTICAL)
+
+    episode = lasting_episode(history, symptom)
+    if episode is None or not episode.from_the_start:
+        return None
+    share, where = episode.symptoms[-1]
+    evidence = f"{share:.0%} of its units have another's weights, so they get the same gradients"
+    remedy = Remedy("start from random weights", ["model.init=kaiming"])
+    return finding("symmetric", where, episode.step, evidence, remedy)
+
+
+# A layer is dead if this share of its ReLUs are off for every example in the batch.
+DEAD = 0.7
+
+
+def dead_units(history: History) -> Finding | None:
+    """A ReLU that is always off gets no gradient, so its weights cannot turn it on again."""
+
+    def symptom(probe: Probe) -> Worst | None:
+        shares = [(layer.dead, layer.name) for layer in _hidden_layers(probe)]
+        shares += [(record.dead, record.name) for record in probe.through_time]
+        return worst_layer(shares, DEAD)
+
+    episode = lasting_episode(history, symptom)
+    if episode is None:
+        return None
+    share, where = episode.symptoms[-1]
+    probe = episode.probes[-1]
+    evidence = f"{share:.0%} of its ReLUs are off for every example, and pass no gradient"
+    if _is_recurrent(where, probe):
+        remedy = Remedy("use tanh", ["model.nonlinearity=tanh"])
+    else:
+        remedy = Remedy(
+            "use an activation with a slope below zero", ["model.activation=leaky_relu"]
+        )
+    if not episode.from_the_start:
+        remedy.advice += ", and lower the learning rate"
+        remedy.overrides.append(lower_rate(probe.lr))
+    return finding("dead_units", where, episode.step, evidence, remedy)
+
+
+# A layer starts saturated if this share of its values lie where the activation is flat.
+SATURATED_AT_START = 0.45
+# The limit is higher later on, because healthy learning saturates a good many values.
+SATURATED = 0.8
+
+
+def saturated_units(history: History) -> Finding | None:
+    """Where a sigmoid or tanh is flat, its derivative is nearly zero and stops the gradient."""
+
+    def symptom(probe: Probe, limit: float) -> Worst | None:
+        shares = [(layer.saturated, layer.name) for layer in _hidden_layers(probe)]
+        for record in probe.through_time:
+            # A gate is meant to be fully open or shut, so only plain RNNs count.
+            if not record.gated:
+                shares.append((record.saturated.get("h"), record.name))
+        return worst_layer(shares, limit)
+
+    episode = lasting_episode(history, partial(symptom, limit=SATURATED_AT_START))
+    if episode is None or not episode.from_the_start:
+        episode = lasting_episode(history, partial(symptom, limit=SATURATED))
+    if episode is None:
+        return None
+    share, where = episode.symptoms[-1]
+    probe = episode.probes[-1]
+    evidence = f"{share:.0%} of its values are where the activation is flat, and pass no gradient"
+    if episode.from_the_start:
+        override = "model.orthogonal=1" if _is_recurrent(where, probe) else "model.init=xavier"
+        remedy = Remedy("start from smaller weights", [override])
+    else:
+        remedy = Remedy("lower the learning rate", [lower_rate(probe.lr)])
+    return finding("saturated", where, episode.step, evidence, remedy)
+
+
+def _hidden_layers(probe: Probe) -> list[Layer]:
+    """The layers before the last one with weights.
+
+    The output layer is left out, because its units may rightly saturate or repeat each other.
+    """
+    with_weights = [place for place, layer in enumerate(probe.layers) if layer.gain is not None]
+    if not with_weights:
+        return []
+    return probe.layers[: with_weights[-1]]
+
+
+def _is_recurrent(name: str, probe: Probe) -> bool:
+    return any(record.name == name for record in probe.through_time)
