@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from handgrad.checks import feed_forward, finite_differences, recurrent
+from handgrad.checks import feed_forward, finite_differences, recurrent, textbook
 from handgrad.checks.first_difference import Difference, first_difference
 from handgrad.checks.options import Options
 from handgrad.checks.subject import Subject, Trial, errors
@@ -22,7 +22,8 @@ from handgrad.models.importing import import_class
 from handgrad.models.recurrent import engines
 from handgrad.models.recurrent.module import RecurrentModule
 
-NAMES = (*recurrent.CLASSES, *feed_forward.PAIRINGS)
+LAYER_NAMES = (*recurrent.CLASSES, *feed_forward.LAYERS)
+NAMES = (*LAYER_NAMES, *textbook.PAGES)
 KINDS = ("output", "final state", "input grad", "state grad", "parameter grad")
 NO_SUCH_KERNEL = ("compiled", "cuda", "float64")
 LARGE = 30
@@ -58,8 +59,18 @@ class Comparison:
         return "equal to torch.nn"
 
 
+def default_names(options: Options) -> Sequence[str]:
+    """Every built-in layer, and the textbook pages too if the options suit them."""
+    is_half_precision = options.dtype in ("float16", "bfloat16")
+    if textbook.flags_lacked(options) or options.against != "auto" or is_half_precision:
+        return LAYER_NAMES
+    return NAMES
+
+
 def find(name: str) -> type[nn.Module] | None:
-    """The recurrent class with this name or import path. None for a feed-forward layer."""
+    """The class with this name or import path. None for a feed-forward layer."""
+    if name in textbook.PAGES:
+        return textbook.PAGES[name]
     if name in NAMES:
         return recurrent.CLASSES.get(name)
     if "." not in name and ":" not in name:
@@ -95,18 +106,23 @@ def compare(name: str, engine: str | None, options: Options) -> Comparison:
         with _fair_conditions(options):
             if kind is None:
                 subject = feed_forward.subject(name, engine or "auto", options)
+            elif page := textbook.page_like(kind):
+                subject = textbook.subject(kind, page, options)
             else:
                 subject = recurrent.subject(kind, engine, options)
             return _measure(name, engine, subject, options)
     except Exception as error:
-        if name in NAMES or isinstance(error, UserError):
+        if name in LAYER_NAMES or isinstance(error, UserError):
             raise
         source = inspect.getsourcefile(kind or object)
         lines = [
             f" at line {f.lineno}" for f in extract_tb(error.__traceback__) if f.filename == source
         ]
+        expectation = "must be made and called as torch.nn's recurrent layers or cells are, but it "
+        if kind is not None and textbook.page_like(kind):
+            expectation = ""
         raise UserError(
-            f"{name} must be made and called as torch.nn's recurrent layers or cells are, but it "
+            f"{name} {expectation}"
             f"raised {type(error).__name__}{''.join(lines[-1:])}: {' '.join(str(error).split())}"
         ) from error
 
@@ -120,7 +136,9 @@ def _measure(name: str, engine: str | None, subject: Subject, options: Options) 
     subject.move(device, dtype)  # both sides start from these rounded numbers
     label, reference = _reference(subject, engine)
     ours = Trial(subject, subject.module, dtype)
-    tolerance, found, difference, reference_seconds = TOLERANCES[options.dtype], {}, None, None
+    tolerance = TOLERANCES[options.dtype]
+    found: dict[str, float] = {}
+    difference, reference_seconds = None, None
     if reference is not None:
         right, peer = Trial(subject, reference, torch.float64), Trial(subject, reference, dtype)
         found = _errors(ours, right)
@@ -140,9 +158,17 @@ def _measure(name: str, engine: str | None, subject: Subject, options: Options) 
     if difference is None and slopes.get(worst, 0) > finite_differences.TOLERANCE:
         difference = Difference(f"{worst}, against finite differences", None, slopes[worst])
     return Comparison(
-        name, engine, label, _by_kind(found), _by_kind(slopes), tolerance,
-        _seconds(ours), reference_seconds, difference, subject.no_twin,
-    )  # fmt: skip
+        name,
+        engine,
+        label,
+        _by_kind(found),
+        _by_kind(slopes),
+        tolerance,
+        _seconds(ours),
+        reference_seconds,
+        difference,
+        subject.no_twin,
+    )
 
 
 @contextmanager

@@ -10,55 +10,65 @@ from handgrad.checks.options import Options
 from handgrad.checks.subject import Subject, Tensors
 from handgrad.errors import UserError
 from handgrad.models import layers
+from handgrad.models.layers.operation import Layer
 
 
-class Pairing(NamedTuple):
-    ours: type[nn.Module]
-    twin: type[nn.Module]
+class Recipe(NamedTuple):
+    """How to make a layer for a comparison. Its twin takes the same arguments."""
+
+    kind: type[Layer]
     arguments: Callable[[Options], tuple[Any, ...]] = lambda options: ()
-    images: bool = False
+    takes_images: bool = False
 
 
-def _window(options: Options) -> tuple[int, int]:
+def _sizes(options: Options) -> tuple[int, ...]:
+    return options.input_size, options.hidden_size
+
+
+def _window(options: Options) -> tuple[int, ...]:
     return options.kernel_size, options.stride
 
 
-PAIRINGS = {
-    "linear": Pairing(layers.Linear, nn.Linear, lambda o: (o.input_size, o.hidden_size)),
-    "conv": Pairing(
-        layers.Conv2d,
-        nn.Conv2d,
-        lambda o: (o.input_size, o.hidden_size, *_window(o), o.padding),
-        True,
+def _convolution(options: Options) -> tuple[int, ...]:
+    return *_sizes(options), *_window(options), options.padding
+
+
+LAYERS = {
+    "linear": Recipe(layers.Linear, _sizes),
+    "embedding": Recipe(layers.Embedding, _sizes),
+    "conv": Recipe(layers.Conv2d, _convolution, takes_images=True),
+    "max_pool": Recipe(layers.MaxPool2d, _window, takes_images=True),
+    "average_pool": Recipe(layers.AvgPool2d, _window, takes_images=True),
+    "batch_norm": Recipe(
+        layers.BatchNorm, lambda options: (options.input_size,), takes_images=True
     ),
-    "max_pool": Pairing(layers.MaxPool2d, nn.MaxPool2d, _window, images=True),
-    "average_pool": Pairing(layers.AvgPool2d, nn.AvgPool2d, _window, images=True),
-    "batch_norm": Pairing(layers.BatchNorm, nn.BatchNorm2d, lambda o: (o.input_size,), images=True),
-    "dropout": Pairing(layers.Dropout, nn.Dropout, lambda o: (o.dropout or 0.5,)),
-    "sigmoid": Pairing(layers.Sigmoid, nn.Sigmoid),
-    "tanh": Pairing(layers.Tanh, nn.Tanh),
-    "relu": Pairing(layers.ReLU, nn.ReLU),
-    "leaky_relu": Pairing(layers.LeakyReLU, nn.LeakyReLU),
-    "elu": Pairing(layers.ELU, nn.ELU),
-    "cross_entropy": Pairing(layers.CrossEntropyLoss, nn.CrossEntropyLoss),
-    "squared_error": Pairing(layers.MSELoss, nn.MSELoss),
+    "dropout": Recipe(layers.Dropout, lambda options: (options.dropout or 0.5,)),
+    "sigmoid": Recipe(layers.Sigmoid),
+    "tanh": Recipe(layers.Tanh),
+    "relu": Recipe(layers.ReLU),
+    "leaky_relu": Recipe(layers.LeakyReLU),
+    "elu": Recipe(layers.ELU),
+    "cross_entropy": Recipe(layers.CrossEntropyLoss),
+    "squared_error": Recipe(layers.MSELoss),
 }
 
 
 def subject(name: str, engine: str, options: Options) -> Subject:
-    pairing = PAIRINGS[name]
-    if pairing.images and options.kernel_size > options.image_size:
+    recipe = LAYERS[name]
+    if recipe.takes_images and options.kernel_size > options.image_size:
         raise UserError("--kernel-size cannot exceed --image-size")
     if name == "dropout" and options.device != "cpu":
         raise UserError("dropout masks equal torch.nn's only on the CPU: use --device cpu")
     keywords = {"bias": False} if options.no_bias and name in ("linear", "conv") else {}
-    ours = pairing.ours(*pairing.arguments(options), **keywords, engine=engine)
-    twin = pairing.twin(*pairing.arguments(options), **keywords)
+    ours = recipe.kind(*recipe.arguments(options), **keywords, engine=engine)
+    twin = recipe.kind.twin(*recipe.arguments(options), **keywords)
     for parameter in ours.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)  # batch norm's 1 and 0 would hide slips
     twin.load_state_dict(ours.state_dict())
-    sides = (options.image_size,) * 2 if pairing.images else ()
+    sides = (options.image_size, options.image_size) if recipe.takes_images else ()
     inputs = {"input": torch.randn(options.batch, options.input_size, *sides)}
+    if name == "embedding":
+        inputs["input"] = torch.randint(options.input_size, (options.batch, options.steps))
     if name == "cross_entropy":
         inputs["target"] = torch.randint(options.input_size, (options.batch,))
     if name == "squared_error":

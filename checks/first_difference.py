@@ -1,6 +1,6 @@
-"""Where two runs first part: the earliest wrong value forward, or else backward."""
+"""Where two runs first differ: the earliest wrong value forward, or else backward."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -32,7 +32,10 @@ def first_difference(
     subject: Subject, ours: Trial, right: Trial, tolerance: float
 ) -> Difference | None:
     found, expected = ours.results(), right.results()
-    for stage in _stages(ours, right, found, expected) if subject.timed else ():
+    stages: Iterable[Stage] = ()
+    if subject.timed:
+        stages = _stages(ours, right, found, expected)
+    for stage in stages:
         wrong = []
         for name, pair in stage.pairs.items():
             by_step = errors(*pair).flatten(1).amax(1)
@@ -40,7 +43,8 @@ def first_difference(
                 step = steps[-1] if stage.backwards else steps[0]
                 wrong.append(Difference(name, step, by_step[step].item()))
         if wrong:
-            return (max if stage.backwards else min)(wrong, key=lambda d: d.step or 0)
+            first_computed = max if stage.backwards else min
+            return first_computed(wrong, key=lambda difference: difference.step or 0)
     for name, value in expected.items():
         error = errors(found[name], value).max().item() if name in found else float("inf")
         if error > tolerance:
@@ -54,7 +58,8 @@ def _stages(ours: Trial, right: Trial, found: Tensors, expected: Tensors) -> Ite
     if isinstance(ours.module, RecurrentModule):
         right.module = convert(right.module, engine="autograd")
         with trace(ours.module) as our_steps, trace(right.module) as right_steps:
-            ours.results(), right.results()
+            ours.results()
+            right.results()
         layers = {key: (our_steps[key], right_steps[key]) for key in right_steps}
 
     def both(label: str, a: Tensors, b: Tensors) -> dict[str, tuple[Tensor, Tensor]]:

@@ -27,7 +27,7 @@ CLASSES: dict[str, type[nn.Module]] = {
     "gru_cell": models.GRUCell,
     "rnn_cell": models.RNNCell,
 }
-TWINS = {"lstm": (nn.LSTM, nn.LSTMCell), "gru": (nn.GRU, nn.GRUCell), "rnn": (nn.RNN, nn.RNNCell)}
+FAMILIES = ("lstm", "gru", "rnn")  # those that torch.nn has
 
 
 def subject(kind: type[nn.Module], engine: str | None, options: Options) -> Subject:
@@ -39,12 +39,12 @@ def subject(kind: type[nn.Module], engine: str | None, options: Options) -> Subj
     if isinstance(module, RecurrentModule):  # let a wrong derivative run, to see where it errs
         module.equations = replace(module.equations, guarded=False)
     twin, no_twin = _twin(module, is_cell, keywords, options)
-    if no_twin and options.against in TWINS:
+    if no_twin and options.against in FAMILIES:
         raise UserError(f"{kind.__name__} was not compared with {options.against}: {no_twin}")
 
     x = torch.randn(options.steps, options.batch, options.input_size)
     lengths = torch.randint(1, options.steps + 1, (options.batch,)) if options.packed else None
-    call: Any = _call_cell if is_cell else partial(_call_layer, options.batch_first, lengths)
+    call: Any = _call_cell if is_cell else partial(call_layer, options.batch_first, lengths)
     if twin and isinstance(module, RecurrentModule) and not module.twin:
         _order_gates_as(twin, module, partial(call, inputs={"input": x}))
     with torch.no_grad():
@@ -78,11 +78,11 @@ def _twin(
         return None, "--against none was given"
     if keywords.get("nonlinearity") == "identity":
         return None, "torch.nn has no RNN without an activation"
-    names = TWINS if options.against == "auto" else [options.against]
+    names = FAMILIES if options.against == "auto" else [options.against]
     problem = ""
     for name in names:
-        kind = TWINS[name][is_cell]
-        states = OURS[kind].equations.states
+        ours: Any = CLASSES[f"{name}_cell" if is_cell else name]
+        kind, states = ours.twin, ours.equations.states
         if isinstance(module, RecurrentModule) and len(module.equations.states) != len(states):
             problem = f"its states do not fit ({', '.join(states)})"
             continue
@@ -136,7 +136,7 @@ def _named_states(state: Tensor | tuple[Tensor, ...]) -> Tensors:
     return {f"final {name}": value for name, value in zip(names, states, strict=False)}
 
 
-def _call_layer(
+def call_layer(
     batch_first: bool, lengths: Tensor | None, layer: nn.Module, inputs: Tensors
 ) -> Tensors:
     x = inputs["input"]

@@ -61,10 +61,33 @@ class LSTMConfig(GRUConfig):
     proj_size: int = 0
 
 
+@dataclass
+class TextbookConfig:
+    """A textbook network has one form, so it takes sizes and no other options."""
+
+    name: str = "???"
+
+
+@dataclass
+class TextbookMLPConfig(TextbookConfig):
+    hidden_sizes: list[int] = field(default_factory=list)
+    embedding_size: int = 32  # for tokens
+
+
+@dataclass
+class TextbookRecurrentConfig(TextbookConfig):
+    hidden_size: int = 64
+    read: str = "rows"  # how an image becomes a sequence: rows, pixels
+    embedding_size: int = 32  # for tokens
+
+
 MODEL_SCHEMAS: dict[str, type] = {
     "mlp": MLPConfig,
     "lenet": LeNetConfig,
     "rnn": RNNConfig,
     "gru": GRUConfig,
     "lstm": LSTMConfig,
+    "textbook": TextbookConfig,
+    "textbook_mlp": TextbookMLPConfig,
+    "textbook_recurrent": TextbookRecurrentConfig,
 }

@@ -1,4 +1,4 @@
-"""What every data set shares: three parts, what was fitted on the first, and their batches."""
+"""What every data set shares: three splits, their preparation, and their batches."""
 
 import hashlib
 from collections.abc import Sequence
@@ -14,13 +14,17 @@ from handgrad.datamodules.batches import Batches
 from handgrad.errors import UserError, require_positive
 from handgrad.inputs.preparation import Preparation
 from handgrad.inputs.splits import Split
-from handgrad.models.registry import Registry
+from handgrad.models.registry import Registry, call
 
 MOST_ON_DEVICE = 2**30  # bytes; larger data sets go to a GPU batch by batch
 
 
 class Data(LightningDataModule):
-    """`parts` has "train", "val" and "test". `notes` tell the user how the data was read."""
+    """A data set, ready to be trained on.
+
+    `splits` has the keys "train", "val" and "test". `preparation` was fitted on the training split
+    alone. `notes` tell the user how the data was read.
+    """
 
     def __init__(
         self,
@@ -43,14 +47,16 @@ class Data(LightningDataModule):
         self.distortion = Distortion(**distortion) if any(distortion.values()) else None
         if self.distortion and len(self.data_shape.input_shape) != 3:
             raise UserError("data.shift, rotate, zoom and flip are for images: leave them out")
-        self._copies: dict[torch.Tensor, torch.Tensor] = {}
+        self._on_device: dict[torch.Tensor, torch.Tensor] = {}
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the examples as read and split. How a file was spelt or named is not in it."""
-        digest = hashlib.sha256()  # scaled or numbered, different data could look the same
+        """A hash of the examples as read and split. A file's name and format do not affect it."""
+        digest = hashlib.sha256()
+        # Different data can look the same once it is scaled or numbered, so hash its meanings too.
         digest.update(repr(self.preparation.meanings()).encode())
-        for tensor in dict.fromkeys(t for split in self.splits.values() for t in split.examples()):
+        tensors = [tensor for split in self.splits.values() for tensor in split.examples()]
+        for tensor in dict.fromkeys(tensors):
             digest.update(str(tuple(tensor.shape)).encode())
             digest.update(tensor.contiguous().numpy().reshape(-1).view("u1").data)
         return digest.hexdigest()
@@ -60,18 +66,14 @@ class Data(LightningDataModule):
         return {f"test/{name}": score for name, score in scores.items()}
 
     def train_dataloader(self) -> Batches:
-        def epoch() -> tuple[int, int]:  # so every model sees the same batches
-            return self.seed, self.trainer.current_epoch if self.trainer else 0
-
-        def done() -> int:
-            return (
-                self.trainer.fit_loop.epoch_loop.batch_progress.current.completed
-                if self.trainer
-                else 0
-            )
-
-        size = self.batch_size * (self.trainer.world_size if self.trainer else 1)
-        return self._batches("train", size, epoch=epoch, done=done, distortion=self.distortion)
+        processes = self.trainer.world_size if self.trainer else 1
+        return self._batches(
+            "train",
+            self.batch_size * processes,
+            epoch=self._epoch_seed,
+            done=self._batches_done,
+            distortion=self.distortion,
+        )
 
     def val_dataloader(self) -> Batches:
         return self._batches("val", self.splits["val"].evaluation_batch(self.batch_size))
@@ -82,11 +84,20 @@ class Data(LightningDataModule):
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
-        return (
-            batch
-            if batch[0].device == device
-            else tuple(t.to(device, non_blocking=True) for t in batch)
-        )
+        if batch[0].device == device:
+            return batch
+        return tuple(tensor.to(device, non_blocking=True) for tensor in batch)
+
+    def _epoch_seed(self) -> tuple[int, int]:
+        """This depends only on the run's seed and epoch, so every model sees the same batches."""
+        epoch = self.trainer.current_epoch if self.trainer else 0
+        return self.seed, epoch
+
+    def _batches_done(self) -> int:
+        """How many batches of the current epoch have been trained on already."""
+        if not self.trainer:
+            return 0
+        return self.trainer.fit_loop.epoch_loop.batch_progress.current.completed
 
     def _batches(self, name: str, size: int, **options: Any) -> Batches:
         split = self.splits[name]
@@ -94,16 +105,22 @@ class Data(LightningDataModule):
             options |= {"rank": self.trainer.global_rank, "ranks": self.trainer.world_size}
             device = self.trainer.strategy.root_device
             if not self.num_workers and sum(t.nbytes for t in self._tensors()) <= MOST_ON_DEVICE:
-                self._copies = self._copies or {t: t.to(device) for t in self._tensors()}
-                moved: Any = {key: self._copies[t] for key, t in split.tensors().items()}
+                if not self._on_device:
+                    self._on_device = {tensor: tensor.to(device) for tensor in self._tensors()}
+                moved: Any = {key: self._on_device[t] for key, t in split.tensors().items()}
                 split = replace(split, **moved)
         return Batches(split, size, workers=self.num_workers, **options)
 
     def _tensors(self) -> list[torch.Tensor]:
-        return list(
-            dict.fromkeys(t for split in self.splits.values() for t in split.tensors().values())
-        )
+        """Every tensor of the data set. One that several splits share is listed once."""
+        tensors = [tensor for split in self.splits.values() for tensor in split.tensors().values()]
+        return list(dict.fromkeys(tensors))
 
 
-DATA: Registry[Data] = Registry("data set", "handgrad.datamodules")
+class DataRegistry(Registry[Data]):
+    def build(self, name: str, **settings: Any) -> Data:
+        return call(f"data set {name!r}", self.find(name), settings)
+
+
+DATA = DataRegistry("data set", "handgrad.datamodules")
 """Each builder takes `seed` and the keys of its YAML file."""

@@ -15,7 +15,23 @@ from handgrad.models.recurrent.rnn import RNN, RNNCell
 from handgrad.models.recurrent.tracing import trace
 
 __all__ = [
-    "GRU", "LSTM", "MLP", "RNN", "Equations", "GRUCell", "LSTMCell", "LeNet", "PeepholeLSTM",
-    "RNNCell", "RecurrentCell", "RecurrentLayer", "chrono_", "convert", "forget_bias_",
-    "orthogonal_", "receptive_field", "revert", "trace",
-]  # fmt: skip
+    "GRU",
+    "LSTM",
+    "MLP",
+    "RNN",
+    "Equations",
+    "GRUCell",
+    "LSTMCell",
+    "LeNet",
+    "PeepholeLSTM",
+    "RNNCell",
+    "RecurrentCell",
+    "RecurrentLayer",
+    "chrono_",
+    "convert",
+    "forget_bias_",
+    "orthogonal_",
+    "receptive_field",
+    "revert",
+    "trace",
+]

@@ -80,7 +80,9 @@ def _try_out(model: nn.Module, data_shape: DataShape, name: str) -> None:
     """A model that does not take the whole `DataShape` may not fit it."""
     inputs = data_shape.example(2)
     given = ", ".join(f"{x.dtype} {tuple(x.shape)}".removeprefix("torch.") for x in inputs)
-    wanted = (2, *data_shape.input_shape[: data_shape.every_step], data_shape.output_size)
+    wanted: tuple[int, ...] = (2, data_shape.output_size)
+    if data_shape.every_step:
+        wanted = (2, data_shape.input_shape[0], data_shape.output_size)
     try:
         output = model.eval()(*inputs)
     except Exception as error:

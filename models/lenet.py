@@ -43,10 +43,8 @@ class LeNet(nn.Module):
     ) -> None:
         super().__init__()
         require_positive(channels=min(channels, default=0), kernel_size=kernel_size, stack=stack)
-        f, pool = (
-            choose("activation", activation, ACTIVATIONS),
-            choose("pooling", pooling, POOLINGS),
-        )
+        f = choose("activation", activation, ACTIVATIONS)
+        pool = choose("pooling", pooling, POOLINGS)
         colours, height, width = input_shape
         padding = min(stack * (kernel_size // 2), max(LENET5_SIDE - min(height, width), 0) // 2)
         self.features = nn.Sequential()
@@ -54,9 +52,13 @@ class LeNet(nn.Module):
             for place in range(stack):
                 name = f"{stage}_{place + 1}" if stack > 1 else f"{stage}"
                 conv = Conv2d(
-                    maps if place else maps_in, maps, kernel_size, padding=padding,
-                    bias=not batch_norm, engine=engine,
-                )  # fmt: skip
+                    maps if place else maps_in,
+                    maps,
+                    kernel_size,
+                    padding=padding,
+                    bias=not batch_norm,
+                    engine=engine,
+                )
                 initialise_(conv.weight, conv.bias, init)
                 self.features.add_module(f"conv{name}", conv)
                 if batch_norm:

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from torch import Tensor, nn
 
 from handgrad.errors import UserError, choose, require_positive
+from handgrad.models.data_shape import DataShape
 from handgrad.models.initialisation import initialise_
 from handgrad.models.layers import ACTIVATIONS, BatchNorm, Dropout, Linear
+from handgrad.models.registry import MODELS
+from handgrad.models.window import on_windows
 
 
 class HiddenLayer(nn.Module):
@@ -86,3 +90,17 @@ class MLP(nn.Module):
         for layer in self.hidden:
             a = layer(a)
         return self.output(a)  # (batch, output): class scores or predicted values
+
+
+@MODELS.register("mlp")
+def build(
+    data_shape: DataShape,
+    window: int | None = None,
+    embedding_size: int = 32,
+    engine: str = "auto",
+    **options: Any,
+) -> nn.Module:
+    def make_mlp(input_size: int) -> MLP:
+        return MLP(input_size, output_size=data_shape.output_size, engine=engine, **options)
+
+    return on_windows(make_mlp, data_shape, window, embedding_size, engine)

@@ -3,10 +3,10 @@
 from torch import nn
 
 from handgrad.errors import UserError
-from handgrad.models import layers
 from handgrad.models.layers.windows import Pair, pair
+from handgrad.models.twins import with_ours
 
-WINDOWS = (layers.Conv2d, layers.MaxPool2d, layers.AvgPool2d, nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
+WINDOWS = with_ours(nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
 RESAMPLING = ("Conv", "Pool", "Unpool", "Upsampl", "Shuffle", "Unshuffle")  # in torch.nn's names
 
 
@@ -21,13 +21,8 @@ def receptive_field(model: nn.Module) -> dict[str, Pair]:
     obstacle = None
     for name, layer in model.named_modules(remove_duplicate=False):
         if not isinstance(layer, WINDOWS):
-            kind = type(layer)
-            if (
-                fields
-                and kind.__module__.startswith("torch")
-                and any(w in kind.__name__ for w in RESAMPLING)
-            ):
-                obstacle = f"{name}, a {kind.__name__}"
+            if fields and _resamples(type(layer)):
+                obstacle = f"{name}, a {type(layer).__name__}"
             continue
         if obstacle:
             raise UserError(f"the receptive field of {name} cannot be followed through {obstacle}")
@@ -39,3 +34,8 @@ def receptive_field(model: nn.Module) -> dict[str, Pair]:
             jump[axis] = jump[axis] * stride[axis]
         fields[name] = (R[0], R[1])
     return fields
+
+
+def _resamples(kind: type[nn.Module]) -> bool:
+    """Whether it is one of torch.nn's other layers that change which pixels a unit sees."""
+    return kind.__module__.startswith("torch") and any(word in kind.__name__ for word in RESAMPLING)

@@ -33,9 +33,6 @@ class Registry(Generic[T]):
             importlib.import_module(f"{self.package}.{module.name}")
         return choose(self.kind, name, self.builders)
 
-    def build(self, name: str, **options: Any) -> T:
-        return call(f"{self.kind} {name!r}", self.find(name), options)
-
 
 def call(what: str, builder: Callable[..., T], options: dict[str, Any]) -> T:
     try:
@@ -46,4 +43,4 @@ def call(what: str, builder: Callable[..., T], options: dict[str, Any]) -> T:
 
 
 MODELS: Registry[nn.Module] = Registry("model", "handgrad.models")
-"""Each builder takes the keys of its YAML file, and the data's `form` or any of its fields."""
+"""`build_model` calls these with a YAML file's keys, and `data_shape` or any of its fields."""

@@ -26,9 +26,14 @@ class SequenceModel(nn.Module):
     """`recurrent` is any batch-first layer with torch.nn's interface."""
 
     def __init__(
-        self, reader: nn.Module, recurrent: Any, output_size: int, every_step: bool = False,
-        dropout: float = 0.0, engine: str = "auto",
-    ) -> None:  # fmt: skip
+        self,
+        reader: nn.Module,
+        recurrent: Any,
+        output_size: int,
+        every_step: bool = False,
+        dropout: float = 0.0,
+        engine: str = "auto",
+    ) -> None:
         super().__init__()
         self.reader, self.recurrent, self.every_step = reader, recurrent, every_step
         self.directions = 2 if recurrent.bidirectional else 1
@@ -42,9 +47,12 @@ class SequenceModel(nn.Module):
         return self.carry(x, None, lengths, side)[0]
 
     def carry(
-        self, x: Tensor, state: State | None, lengths: Tensor | None = None,
+        self,
+        x: Tensor,
+        state: State | None,
+        lengths: Tensor | None = None,
         side: Tensor | None = None,
-    ) -> tuple[Tensor, State]:  # fmt: skip
+    ) -> tuple[Tensor, State]:
         """The output, and the state to go on from."""
         x = self.reader(x, side)  # (batch, time, features)
         if lengths is None:
@@ -55,9 +63,8 @@ class SequenceModel(nn.Module):
             if self.every_step:
                 h, _ = pad_packed_sequence(h, batch_first=True, total_length=x.shape[1])
         if not self.every_step:  # the top layer's h, having read everything
-            final = (
-                state[0] if isinstance(state, tuple) else state
-            )  # (layers · directions, batch, ·)
+            # The final h of each layer and direction: (layers · directions, batch, hidden)
+            final = state[0] if isinstance(state, tuple) else state
             h = torch.cat([final[place] for place in range(-self.directions, 0)], dim=1)
         if self.dropout is not None:
             h = self.dropout(h)
@@ -81,10 +88,8 @@ def build(
     plain_engine = "auto" if engine == "compiled" else engine
     reader, time, features = reader_for(data_shape, read, embedding_size, plain_engine)
     learn = choose("initial state", initial_state, {"zero": False, "learned": True})
-    if (
-        options.get("num_layers", 1) > 1
-    ):  # the layer drops between its own, and the model after them
-        options["dropout"] = dropout
+    if options.get("num_layers", 1) > 1:
+        options["dropout"] = dropout  # between the stacked layers, as well as after the last
     if options.get("bidirectional") and data_shape.causal:
         raise UserError("a bidirectional model would read the very tokens that it must predict")
     layer = kind(features, batch_first=True, engine=engine, learn_initial_state=learn, **options)

@@ -1,21 +1,19 @@
 """An MLP on sequences. It sees the last few steps side by side, and nothing before them."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from handgrad.errors import require_positive
 from handgrad.models.data_shape import DataShape
-from handgrad.models.mlp import MLP
 from handgrad.models.reading import reader_for
-from handgrad.models.registry import MODELS
 
 USUAL_WINDOW = 8  # with an answer at every step; otherwise the window is the whole sequence
 
 
 class WindowModel(nn.Module):
-    def __init__(self, reader: nn.Module, window: int, mlp: MLP, every_step: bool) -> None:
+    def __init__(self, reader: nn.Module, window: int, mlp: nn.Module, every_step: bool) -> None:
         super().__init__()
         self.reader, self.window, self.mlp, self.every_step = reader, window, mlp, every_step
 
@@ -25,9 +23,12 @@ class WindowModel(nn.Module):
         return self.carry(x, None, lengths, side)[0]
 
     def carry(
-        self, x: Tensor, state: Tensor | None, lengths: Tensor | None = None,
+        self,
+        x: Tensor,
+        state: Tensor | None,
+        lengths: Tensor | None = None,
         side: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+    ) -> tuple[Tensor, Tensor]:
         """The output, and the state to go on from: the steps that the next windows reach."""
         x = self.reader(x, side)
         batch, time, features = x.shape
@@ -45,22 +46,20 @@ class WindowModel(nn.Module):
         return y, u[:, time:]
 
 
-@MODELS.register("mlp")
-def build(
+def on_windows(
+    make_network: Callable[[int], nn.Module],
     data_shape: DataShape,
-    window: int | None = None,
-    embedding_size: int = 32,
-    engine: str = "auto",
-    **options: Any,
+    window: int | None,
+    embedding_size: int,
+    engine: str,
 ) -> nn.Module:
-    if window is None and not (data_shape.vocabulary or data_shape.padded or data_shape.every_step):
-        return MLP(
-            data_shape.input_size, output_size=data_shape.output_size, engine=engine, **options
-        )
+    """`make_network(input_size)` gives a network for vectors. Sequences reach it as windows."""
+    is_sequence = data_shape.vocabulary or data_shape.padded or data_shape.every_step
+    if window is None and not is_sequence:
+        return make_network(data_shape.input_size)
     read = "pixels" if len(data_shape.input_shape) == 1 else "rows"
     reader, time, features = reader_for(data_shape, read, embedding_size, engine)
     if window is None:
         window = min(time, USUAL_WINDOW) if data_shape.every_step else time
     require_positive(window=window)
-    mlp = MLP(window * features, output_size=data_shape.output_size, engine=engine, **options)
-    return WindowModel(reader, window, mlp, data_shape.every_step)
+    return WindowModel(reader, window, make_network(window * features), data_shape.every_step)

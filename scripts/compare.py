@@ -21,7 +21,7 @@ def parser() -> Parser:
         "layers",
         nargs="*",
         metavar="LAYER",
-        help="lstm, gru, rnn, lstm_cell, conv, ... or your own class as MODULE:CLASS "
+        help="lstm, gru, rnn, conv, textbook_lstm, ... or your own class as MODULE:CLASS "
         "(default: every built-in one)",
     )
     parser.add_argument("--engine", action="append", help="default: each hand-written one")
@@ -49,7 +49,7 @@ def run(words: list[str]) -> None:
 
     results = [
         comparison.compare(name, engine, options)
-        for name in names or comparison.NAMES
+        for name in names or comparison.default_names(options)
         for engine in comparison.engines_of(name, engines, options)
     ]
     wrong = [result for result in results if result.first_difference]

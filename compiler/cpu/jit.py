@@ -14,6 +14,7 @@ from numba.core.ccallback import CFunc
 from numba.extending import intrinsic, register_jitable
 
 from handgrad.compiler.cpu.machine import FEATURES
+from handgrad.private_apis.numba_cache import clear_cache, on_cache_miss
 
 OPTIONS = {"error_model": "numpy", "_nrt": False}  # nothing raises, and nothing is allocated
 _SOURCES = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
@@ -42,7 +43,7 @@ def compiled(function: Any, key: object = None, announce: str | None = None) -> 
         kernel.compile()
     except Exception:  # a damaged cache can raise anything; any other error will come again
         with suppress(OSError):
-            kernel._cache.flush()
+            clear_cache(kernel)
         kernel = _uncompiled(function, announce)
         kernel.compile()
     _LOADED.append(kernel)
@@ -54,14 +55,9 @@ def _uncompiled(function: Any, announce: str | None) -> CFunc:
         types.void(*[types.int64] * function.__code__.co_argcount)
     )
     kernel = CFunc(function, signature, locals={}, options=OPTIONS)
-    build = kernel._compile_uncached
-
-    def announced() -> Any:
-        print(f"handgrad: compiling {announce} for this CPU, once", file=sys.stderr, flush=True)
-        return build()
-
     if announce:
-        kernel._compile_uncached = announced
+        message = f"handgrad: compiling {announce} for this CPU, once"
+        on_cache_miss(kernel, lambda: print(message, file=sys.stderr, flush=True))
     return kernel
 
 

@@ -7,10 +7,10 @@ import mmap
 import sys
 from threading import Lock
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from handgrad.compiler.cpu.machine import LIBRARIES
+from handgrad.private_apis.torch_autograd import is_unused
 
 LARGE = 4 << 20  # bytes from which a tensor asks for huge pages, as NumPy's arrays do
 LEAST_REUSED, MOST_REUSED = 64 << 10, 256 << 20  # bytes: for one buffer, and for all together
@@ -34,11 +34,11 @@ def workspace(like: Tensor, size: int) -> Tensor:
     if not LEAST_REUSED <= needed <= MOST_REUSED:
         return fresh(like, size)
     with _lock:
-        fitting = [s for s in _reused if needed <= s.nbytes() <= 2 * needed and _idle(s)]
+        fitting = [s for s in _reused if needed <= s.nbytes() <= 2 * needed and is_unused(s)]
         if fitting:
             return like.new_empty(0).set_(min(fitting, key=len), 0, (size,), (1,))
         # The sizes have changed, so what is idle would only add to the peak.
-        _reused[:] = [storage for storage in _reused if not _idle(storage)]
+        _reused[:] = [storage for storage in _reused if not is_unused(storage)]
         tensor = fresh(like, size)
         if needed + sum(map(len, _reused)) <= MOST_REUSED and len(_reused) < 32:
             _reused.append(tensor.untyped_storage())
@@ -49,7 +49,3 @@ def release() -> None:
     """Give back the memory that is waiting to be used again."""
     with _lock:
         _reused.clear()
-
-
-def _idle(storage: UntypedStorage) -> bool:
-    return torch._C._storage_Use_Count(storage._cdata) == 1

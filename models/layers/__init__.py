@@ -10,7 +10,20 @@ from handgrad.models.layers.losses import CrossEntropyLoss, MSELoss
 from handgrad.models.layers.pooling import POOLINGS, AvgPool2d, MaxPool2d
 
 __all__ = [
-    "ACTIVATIONS", "ELU", "POOLINGS", "AvgPool2d", "BatchNorm", "Conv2d", "CrossEntropyLoss",
-    "Dropout", "Embedding", "LeakyReLU", "Linear", "MSELoss", "MaxPool2d", "ReLU", "Sigmoid",
+    "ACTIVATIONS",
+    "ELU",
+    "POOLINGS",
+    "AvgPool2d",
+    "BatchNorm",
+    "Conv2d",
+    "CrossEntropyLoss",
+    "Dropout",
+    "Embedding",
+    "LeakyReLU",
+    "Linear",
+    "MSELoss",
+    "MaxPool2d",
+    "ReLU",
+    "Sigmoid",
     "Tanh",
-]  # fmt: skip
+]

@@ -1,7 +1,7 @@
 """Activations a = f(z). Each backward gives the layer's δ = f′(z) ⊙ ∂J/∂a."""
 
 import torch
-from torch import Tensor, exp, expm1, where
+from torch import Tensor, exp, expm1, nn, where
 from torch.nn import functional as F
 
 from handgrad.models.layers.operation import Layer, Operation, Result
@@ -64,6 +64,7 @@ def elu_backward(da: Tensor, on: Tensor, z_off: Tensor, alpha: float) -> tuple[T
 
 
 class Sigmoid(Layer):
+    twin = nn.Sigmoid
     operation = Operation(sigmoid, sigmoid_backward, kernel=torch.sigmoid)
 
     def forward(self, z: Tensor) -> Tensor:
@@ -71,6 +72,7 @@ class Sigmoid(Layer):
 
 
 class Tanh(Layer):
+    twin = nn.Tanh
     operation = Operation(tanh, tanh_backward, kernel=torch.tanh)
 
     def forward(self, z: Tensor) -> Tensor:
@@ -78,6 +80,7 @@ class Tanh(Layer):
 
 
 class ReLU(Layer):
+    twin = nn.ReLU
     operation = Operation(relu, relu_backward, kernel=torch.relu)
 
     def forward(self, z: Tensor) -> Tensor:
@@ -85,6 +88,7 @@ class ReLU(Layer):
 
 
 class LeakyReLU(Layer):
+    twin = nn.LeakyReLU
     operation = Operation(leaky_relu, leaky_relu_backward, kernel=F.leaky_relu)
 
     def __init__(self, negative_slope: float = 0.01, *, engine: str = "auto") -> None:
@@ -96,6 +100,7 @@ class LeakyReLU(Layer):
 
 
 class ELU(Layer):
+    twin = nn.ELU
     operation = Operation(elu, elu_backward, kernel=F.elu)
 
     def __init__(self, alpha: float = 1.0, *, engine: str = "auto") -> None:

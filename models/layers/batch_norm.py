@@ -65,6 +65,7 @@ def _kernel(
 class BatchNorm(Layer):
     """Equal to `torch.nn.BatchNorm1d` and `BatchNorm2d`: features are the second dimension."""
 
+    twin = nn.BatchNorm2d
     operation = Operation(batch_norm, batch_norm_backward, _kernel)
 
     running_mean: Tensor

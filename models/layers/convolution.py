@@ -38,6 +38,7 @@ def convolution_backward(
 class Conv2d(Layer):
     """Equal to `torch.nn.Conv2d`, without dilation or groups."""
 
+    twin = nn.Conv2d
     operation = Operation(convolution, convolution_backward, kernel=F.conv2d)
 
     def __init__(

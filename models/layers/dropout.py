@@ -1,7 +1,7 @@
 """Dropout: silence each unit with probability p while training."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from handgrad.errors import UserError
@@ -26,6 +26,7 @@ DROPOUT = Operation(dropout, dropout_backward, kernel=F.dropout)
 class Dropout(Layer):
     """Equal to `torch.nn.Dropout`; on a CPU, the same seed drops the same units."""
 
+    twin = nn.Dropout
     operation = DROPOUT
 
     def __init__(self, p: float = 0.5, *, engine: str = "auto") -> None:

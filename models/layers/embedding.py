@@ -22,6 +22,7 @@ def embedding_backward(delta: Tensor, tokens: Tensor, E_shape: torch.Size) -> tu
 class Embedding(Layer):
     """Equal to `torch.nn.Embedding`, without its options."""
 
+    twin = nn.Embedding
     operation = Operation(embedding, embedding_backward, lambda E, tokens: F.embedding(tokens, E))
 
     def __init__(self, num_embeddings: int, embedding_dim: int, *, engine: str = "auto") -> None:

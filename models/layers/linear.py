@@ -27,6 +27,7 @@ def linear_backward(delta: Tensor, a: Tensor, W: Tensor) -> tuple[Tensor, ...]:
 class Linear(Layer):
     """Equal to `torch.nn.Linear`."""
 
+    twin = nn.Linear
     operation = Operation(linear, linear_backward, kernel=F.linear)
 
     def __init__(

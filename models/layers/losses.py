@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from torch import Tensor, exp, log
+from torch import Tensor, exp, log, nn
 from torch.nn import functional as F
 
 from handgrad.models.layers.operation import Layer, Operation, Result
@@ -46,6 +46,7 @@ def _at_least_float32(output: Tensor) -> Tensor:
 class CrossEntropyLoss(Layer):
     """Softmax and cross-entropy of scores (batch, classes, ...) for class numbers (batch, ...)."""
 
+    twin = nn.CrossEntropyLoss
     operation = Operation(cross_entropy, cross_entropy_backward, _kernel)
 
     def forward(self, z: Tensor, y: Tensor) -> Tensor:
@@ -60,6 +61,7 @@ class CrossEntropyLoss(Layer):
 class MSELoss(Layer):
     """Mean squared error. Shapes must be equal: broadcasting here is nearly always a mistake."""
 
+    twin = nn.MSELoss
     operation = Operation(squared_error, squared_error_backward, kernel=F.mse_loss)
 
     def forward(self, y_hat: Tensor, y: Tensor) -> Tensor:

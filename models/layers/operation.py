@@ -1,15 +1,21 @@
 """How a layer's hand-written forward and backward equations reach PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from handgrad.errors import UserError, unknown
-from handgrad.models.hand_derived import refuse_double_backward, refuse_transforms
+from handgrad.models.hand_derived import (
+    HandDerived,
+    backward_needs_autograd,
+    double_backward_error,
+    refuse_transforms,
+)
 from handgrad.models.layers.proven import Written
+from handgrad.private_apis.torch_autograd import is_view
 
 ENGINES = ("auto", "autograd", "manual")
 
@@ -50,13 +56,39 @@ class Operation:
         if engine == "autograd":
             return self.forward(*inputs)[0]
         refuse_transforms(engine)
-        return _Manual.apply(self, *inputs)
+        (output,) = HandDerived.apply(self, *inputs)
+        return output
+
+    def run_forward(self, inputs: Sequence[Any]) -> tuple[tuple[Tensor, ...], Sequence[Any]]:
+        output, kept = self.forward(*inputs)
+        if is_view(output):  # autograd would let nobody edit it in place
+            output = output.clone()
+        return (output,), kept
+
+    def run_backward(
+        self, d_outputs: Sequence[Tensor | None], kept: Sequence[Any], needed: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        if backward_needs_autograd(d_outputs):
+            raise double_backward_error("manual")
+        (d_output,) = d_outputs
+        if d_output is None:
+            return ()
+        if d_output.is_complex():
+            raise RuntimeError("engine='manual' is for real numbers: use engine='autograd'")
+        # Under autocast, the kept tensors come in mixed precisions.
+        kept = [item.to(d_output.dtype) if _is_real_tensor(item) else item for item in kept]
+        return self.backward(d_output, *kept)
+
+
+def _is_real_tensor(item: Any) -> bool:
+    return torch.is_tensor(item) and item.is_floating_point()
 
 
 class Layer(nn.Module):
     """A module with a choice of engine for its `operation`."""
 
     operation: Operation
+    twin: ClassVar[type[nn.Module]]  # the torch.nn class with the same results
 
     def __init__(self, *, engine: str = "auto") -> None:
         super().__init__()
@@ -70,32 +102,3 @@ class Layer(nn.Module):
     def engine_used(self) -> str:
         """`autograd`, `manual`, or `torch` for torch's own kernel."""
         return self.operation.engine_for(self.engine)
-
-
-class _Manual(torch.autograd.Function):
-    """Gives autograd an operation's hand-written backward in place of its own."""
-
-    @staticmethod
-    def forward(ctx: Any, operation: Operation, *inputs: Any) -> Tensor:
-        output, kept = operation.forward(*inputs)
-        # save_for_backward notices in-place edits and frees memory, but takes tensors only.
-        ctx.save_for_backward(*(item if torch.is_tensor(item) else None for item in kept))
-        ctx.plain = [None if torch.is_tensor(item) else item for item in kept]
-        ctx.operation = operation
-        # Autograd lets nobody edit a view that was made inside a Function.
-        return output.clone() if output._is_view() else output
-
-    @staticmethod
-    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward("manual", d_outputs)
-        (d_output,) = d_outputs
-        if d_output.is_complex():
-            raise RuntimeError("engine='manual' is for real numbers: use engine='autograd'")
-        kept = list(ctx.plain)
-        for place, tensor in enumerate(ctx.saved_tensors):
-            if tensor is not None:  # under autocast, kept tensors come in mixed precisions
-                kept[place] = tensor.to(d_output.dtype) if tensor.is_floating_point() else tensor
-        gradients = iter(ctx.operation.backward(d_output, *kept))
-        every = [next(gradients, None) for _ in ctx.needs_input_grad[1:]]
-        wanted = zip(every, ctx.needs_input_grad[1:], strict=True)
-        return None, *(gradient if needed else None for gradient, needed in wanted)

@@ -1,7 +1,7 @@
 """Max and average pooling: one number for each window of each channel."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from handgrad.errors import require_positive
@@ -61,10 +61,12 @@ class Pooling(Layer):
 
 
 class MaxPool2d(Pooling):
+    twin = nn.MaxPool2d
     operation = Operation(max_pool, max_pool_backward, kernel=F.max_pool2d)
 
 
 class AvgPool2d(Pooling):
+    twin = nn.AvgPool2d
     operation = Operation(average_pool, average_pool_backward, kernel=F.avg_pool2d)
 
 

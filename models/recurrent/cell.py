@@ -36,17 +36,19 @@ class RecurrentCell(RecurrentModule, nn.RNNCellBase):
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(RecurrentCell.forward)(self, input, hx)
         self.refuse_tracing(input)
-        given = () if hx is None else hx if isinstance(hx, tuple | list) else (hx,)
+        given = hx if isinstance(hx, tuple | list) else (hx,)
         for tensor in (input, *given):
-            if tensor.dim() not in (1, 2):
+            if tensor is not None and tensor.dim() not in (1, 2):
                 raise ValueError(
-                    f"{self._get_name()}: expected 1-D or 2-D input and state, got {tensor.dim()}-D"
+                    f"{self.class_name}: expected 1-D or 2-D input and state, got {tensor.dim()}-D"
                 )
         self.check_features(input)
         states = None if hx is None else self.check_state(hx, input.shape[:-1])
         batched = input.dim() == 2
         if not batched:
-            input, states = input[None], states and tuple(state[None] for state in states)
+            input = input[None]
+            if states is not None:
+                states = tuple(state[None] for state in states)
         _, states = self.run("", input, equal_steps(1, len(input)), states)
         if not batched:
             states = tuple(state[0] for state in states)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from copy import copy
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from handgrad.models.recurrent.gru import GRU, GRUCell
 from handgrad.models.recurrent.lstm import LSTM, LSTMCell
 from handgrad.models.recurrent.module import RecurrentModule
 from handgrad.models.recurrent.rnn import RNN, RNNCell
+from handgrad.private_apis.torch_modules import take_over
 
 OURS: dict[object, type[RecurrentModule]] = {
     ours.twin: ours for ours in (RNN, GRU, LSTM, RNNCell, GRUCell, LSTMCell)
@@ -37,7 +37,7 @@ def convert(model: nn.Module, engine: str = "auto") -> Any:
             warnings.warn(message, stacklevel=1)
         return module
 
-    return replace_all(model, replace, {})
+    return replace_all(model, replace)
 
 
 def revert(model: nn.Module) -> Any:
@@ -58,7 +58,7 @@ def with_torchs_layers(model: nn.Module) -> Any:
         ours = isinstance(module, RecurrentModule)
         return _rebuild(module, module.twin) if ours else module  # type: ignore[arg-type]
 
-    return replace_all(model, replace, {})
+    return replace_all(model, replace)
 
 
 @torch.no_grad()
@@ -78,16 +78,14 @@ def _computes_torchs_step(layer: RecurrentModule) -> bool:
         return all(torch.allclose(found, right, rtol=1e-7, atol=1e-7) for found, right in pairs)
 
 
-def replace_all(
-    module: nn.Module, replace: Callable[[nn.Module], nn.Module], done: dict[nn.Module, nn.Module]
-) -> nn.Module:
-    """`done` keeps a layer that is used in two places one layer."""
-    if module not in done:
-        done[module] = new = replace(module)
-        for name, child in new._modules.items():
-            if child is not None:
-                new._modules[name] = replace_all(child, replace, done)
-    return done[module]
+def replace_all(model: nn.Module, replace: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    """Put `replace(module)` in each module's place. One that is used in two places stays one."""
+    replacements = {module: replace(module) for module in model.modules()}
+    new_model = replacements[model]
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if name and replacements[module] is not module:
+            new_model.set_submodule(name, replacements[module])
+    return new_model
 
 
 def _rebuild(old: nn.Module, kind: type[nn.Module], **extra: Any) -> nn.Module:
@@ -97,12 +95,8 @@ def _rebuild(old: nn.Module, kind: type[nn.Module], **extra: Any) -> nn.Module:
     with warnings.catch_warnings(action="ignore"):  # the old layer gave them when it was made
         new = kind(old.input_size, old.hidden_size, **options, **extra, device="meta")
         usual = vars(type(old)(old.input_size, old.hidden_size, **options, device="meta"))
-    common = vars(nn.Module())  # parameters, buffers, hooks and the training flag
     for name, value in vars(old).items():
-        if name in common or name not in usual:  # hooks stay shared, so their handles still work
-            vars(new)[name] = (
-                copy(value) if name in ("_parameters", "_buffers", "_modules") else value
-            )
-    if isinstance(new, nn.RNNBase):
-        new._init_flat_weights()  # its list still holds the weights that it was made with
+        if name not in usual:  # the user's own code put it there
+            vars(new)[name] = value
+    take_over(new, old)
     return new

@@ -12,7 +12,9 @@ from torch.nn.utils.rnn import PackedSequence
 from handgrad.compiler.steps import Steps, equal_steps
 from handgrad.errors import UserError, require_positive
 from handgrad.models.layers.dropout import DROPOUT
+from handgrad.models.recurrent.engines.bridge import autocasting
 from handgrad.models.recurrent.module import WEIGHTS, RecurrentModule, State
+from handgrad.private_apis.torch_modules import list_recurrent_weights
 
 
 class RecurrentLayer(RecurrentModule, nn.RNNBase):
@@ -57,22 +59,21 @@ class RecurrentLayer(RecurrentModule, nn.RNNBase):
             raise UserError(f"proj_size must be from 0 to {hidden_size - 1}, got {proj_size}")
         if proj_size and (len(self.equations.states) == 1 or "h_prev" in self.equations.arguments):
             raise UserError(
-                f"proj_size needs a cell state apart from h, which {self._get_name()} lacks"
+                f"proj_size needs a cell state apart from h, which {self.class_name} lacks"
             )
         self.num_layers, self.batch_first, self.dropout = num_layers, batch_first, float(dropout)
         self.bidirectional, self.proj_size = bidirectional, proj_size
-        self.mode = self.twin.__name__ if self.twin else self._get_name()
+        self.mode = self.twin.__name__ if self.twin else type(self).__name__
         directions = ("", "_reverse") if bidirectional else ("",)
         for layer in range(num_layers):
             width = input_size if layer == 0 else len(directions) * self.state_sizes[0]
             for direction in directions:
                 self.add_weights(f"_l{layer}{direction}", width, device, dtype)
-        self._all_weights = [  # torch.nn's own lists, which initialisation code reads
+        names = [
             [name + suffix for name in WEIGHTS if hasattr(self, name + suffix)]
             for suffix in self.suffixes
         ]
-        self._flat_weights_names = [name for names in self._all_weights for name in names]
-        self._init_flat_weights()
+        list_recurrent_weights(self, names)
         self.reset_parameters()
 
     def flatten_parameters(self) -> None:
@@ -89,7 +90,7 @@ class RecurrentLayer(RecurrentModule, nn.RNNBase):
         elif input.dim() == 2:
             output, final = self._unbatched(input, hx)
         else:
-            raise ValueError(f"{self._get_name()}: expected 2-D or 3-D input, got {input.dim()}-D")
+            raise ValueError(f"{self.class_name}: expected 2-D or 3-D input, got {input.dim()}-D")
         return output, final[0] if len(final) == 1 else tuple(final)
 
     def _initial(self, hx: State | None, *batch: int) -> tuple[Tensor, ...] | None:
@@ -106,7 +107,8 @@ class RecurrentLayer(RecurrentModule, nn.RNNBase):
 
     def _unbatched(self, input: Tensor, hx: State | None) -> tuple[Any, list[Tensor]]:
         initial = self._initial(hx)
-        initial = initial and tuple(state.unsqueeze(1) for state in initial)
+        if initial is not None:
+            initial = tuple(state.unsqueeze(1) for state in initial)
         output, final = self._stack(input, equal_steps(len(input), 1), initial)
         return output, [state.squeeze(1) for state in final]
 
@@ -116,7 +118,7 @@ class RecurrentLayer(RecurrentModule, nn.RNNBase):
         sizes = batch_sizes.numpy()
         if rows.dim() != 2 or sizes.sum() != len(rows) or (np.diff(sizes, append=0) > 0).any():
             raise RuntimeError(
-                f"{self._get_name()}: expected packed data of shape ({sizes.sum()}, features) and "
+                f"{self.class_name}: expected packed data of shape ({sizes.sum()}, features) and "
                 f"batch sizes that never grow, got shape {tuple(rows.shape)}"
             )
         initial = self._initial(hx, int(sizes[0]))
@@ -153,6 +155,6 @@ class RecurrentLayer(RecurrentModule, nn.RNNBase):
 
     def _check_rows(self, x: Tensor) -> None:
         dtype = self.weight_ih_l0.dtype
-        if x.dtype != dtype and not torch._C._is_any_autocast_enabled():
-            raise ValueError(f"{self._get_name()}: expected input of dtype {dtype}, got {x.dtype}")
+        if x.dtype != dtype and not autocasting(x.device):
+            raise ValueError(f"{self.class_name}: expected input of dtype {dtype}, got {x.dtype}")
         self.check_features(x)

@@ -30,7 +30,7 @@ class RecurrentModule(nn.Module):
     ) -> None:
         nn.Module.__init__(self)  # not torch.nn's recurrent classes', which make their own weights
         if not hasattr(self, "equations"):
-            raise TypeError(f"{self._get_name()} must set `equations = Equations(...)`")
+            raise TypeError(f"{self.class_name} must set `equations = Equations(...)`")
         for name, size in (("input_size", input_size), ("hidden_size", hidden_size)):
             if not isinstance(size, int):
                 raise TypeError(f"{name} must be an int, got {type(size).__name__}")
@@ -42,6 +42,10 @@ class RecurrentModule(nn.Module):
         self.engine_used: str | None = None  # which engine ran the latest call
         self.proj_size = 0
         self.suffixes: list[str] = []
+
+    @property
+    def class_name(self) -> str:
+        return type(self).__name__
 
     @property
     def state_sizes(self) -> tuple[int, ...]:
@@ -109,14 +113,14 @@ class RecurrentModule(nn.Module):
     def check_features(self, x: Tensor) -> None:
         if x.shape[-1] != self.input_size:
             raise RuntimeError(
-                f"{self._get_name()}: expected {self.input_size} input features, got {x.shape[-1]}"
+                f"{self.class_name}: expected {self.input_size} input features, got {x.shape[-1]}"
             )
 
     def refuse_tracing(self, x: Tensor) -> None:
         """A tracer would note this call's sizes as constants, and answer wrongly for others."""
         if torch.jit.is_tracing() or any(isinstance(size, torch.SymInt) for size in x.shape):
             raise RuntimeError(
-                f"{self._get_name()} cannot be traced or exported for inputs of other sizes: "
+                f"{self.class_name} cannot be traced or exported for inputs of other sizes: "
                 "use handgrad.models.revert(model) first, which gives torch.nn's layers"
             )
 
@@ -126,13 +130,13 @@ class RecurrentModule(nn.Module):
         states = tuple(hx) if isinstance(hx, tuple | list) else (hx,)
         if len(states) != len(names) or not all(torch.is_tensor(state) for state in states):
             raise RuntimeError(
-                f"{self._get_name()}: expected one tensor for each of ({', '.join(names)}), "
+                f"{self.class_name}: expected one tensor for each of ({', '.join(names)}), "
                 f"got ({', '.join(type(state).__name__ for state in states)})"
             )
         for name, state, size in zip(names, states, self.state_sizes, strict=True):
             if state.shape != (*leading, size):
                 raise RuntimeError(
-                    f"{self._get_name()}: expected {name} of shape {(*leading, size)}, "
+                    f"{self.class_name}: expected {name} of shape {(*leading, size)}, "
                     f"got {tuple(state.shape)}"
                 )
         return states

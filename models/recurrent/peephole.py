@@ -10,9 +10,15 @@ from handgrad.models.recurrent.layer import RecurrentLayer
 
 
 def step(
-    a_i: Tensor, a_f: Tensor, a_g: Tensor, a_o: Tensor, c_prev: Tensor,
-    p_i: Tensor, p_f: Tensor, p_o: Tensor,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    a_i: Tensor,
+    a_f: Tensor,
+    a_g: Tensor,
+    a_o: Tensor,
+    c_prev: Tensor,
+    p_i: Tensor,
+    p_f: Tensor,
+    p_o: Tensor,
+) -> tuple[Tensor, ...]:
     i = sigmoid(a_i + p_i * c_prev)
     f = sigmoid(a_f + p_f * c_prev)
     g = tanh(a_g)
@@ -23,9 +29,18 @@ def step(
 
 
 def step_backward(
-    dh: Tensor, dc: Tensor, i: Tensor, f: Tensor, g: Tensor, o: Tensor, c: Tensor, c_prev: Tensor,
-    p_i: Tensor, p_f: Tensor, p_o: Tensor,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    dh: Tensor,
+    dc: Tensor,
+    i: Tensor,
+    f: Tensor,
+    g: Tensor,
+    o: Tensor,
+    c: Tensor,
+    c_prev: Tensor,
+    p_i: Tensor,
+    p_f: Tensor,
+    p_o: Tensor,
+) -> tuple[Tensor, ...]:
     da_o = dh * tanh(c) * o * (1 - o)
     dc = dc + dh * o * (1 - tanh(c) ** 2) + da_o * p_o
     da_i = dc * g * i * (1 - i)

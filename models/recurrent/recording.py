@@ -5,13 +5,13 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch._C import _current_graph_task_id as current_backward_pass
 from torch.nn.functional import linear
 
 from handgrad.compiler.request import Operands
 from handgrad.compiler.steps import Steps
 from handgrad.models.recurrent.engines.guard import own_graph
 from handgrad.models.recurrent.equations import Equations
+from handgrad.private_apis.torch_autograd import NO_BACKWARD_PASS, current_backward_pass
 
 Listener = Callable[[str, "Recording"], None]
 LISTENERS: dict[nn.Module, list[Listener]] = {}
@@ -34,7 +34,7 @@ class Recording:
     ) -> None:
         self._equations, self._states, self.steps = equations, equations.states, steps
         self._suffix, self._listeners = suffix, listeners
-        self._pass = -1  # the backward pass that the gradients are from
+        self._pass = NO_BACKWARD_PASS  # the backward pass that the gradients are from
         self._totals: dict[tuple[str, int], Tensor] = {}  # by state and step
         self._incoming: list[Tensor] = []
 
@@ -76,7 +76,7 @@ class Recording:
     def _start(self) -> None:
         # Activation checkpointing repeats a call during backward. That counts only if it is the
         # one that then gets the gradients.
-        if current_backward_pass() == -1:
+        if current_backward_pass() == NO_BACKWARD_PASS:
             self._publish()
 
     def _notice_backward(self) -> None:
@@ -92,7 +92,7 @@ class Recording:
         return {name: self._arrange(rows) for name, rows in self._values.items()}
 
     def grads(self) -> dict[str, Tensor]:
-        if self._pass == -1:
+        if self._pass == NO_BACKWARD_PASS:
             return {}
         states = [self._values[name] for name in self._states]
         if self._incoming:  # add the paths inside a step, such as from c to h

@@ -10,8 +10,8 @@ from torch.nn.functional import cross_entropy
 from handgrad.conf.schema import OptimizerConfig
 from handgrad.datamodules import DATA, Examples
 from handgrad.gradients import GradientWatcher, clip_by_norm_
+from handgrad.models.building import build_model
 from handgrad.models.data_shape import DataShape
-from handgrad.models.registry import MODELS
 from handgrad.training.optimizers import make_optimizer, make_schedule
 
 
@@ -21,7 +21,7 @@ def data(name):
     with a third of the labels random; or earlyN, whose class is set by the first two.
     """
     if name == "digits":
-        parts = DATA.build("digits", val_fraction=0.25).parts
+        parts = DATA.build("digits", val_fraction=0.25).splits
         return tuple(Examples(*parts[name].take(parts[name].rows)) for name in ("train", "val"))
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(4500, int(name.lstrip("acehilnorsty")), 3, generator=generator)
@@ -56,10 +56,8 @@ def run(words):
         return {k.partition(".")[2]: v for k, v in settings.items() if k.startswith(f"{name}.")}
 
     (x, y), validation = data(settings["data"])
-    torch.manual_seed(settings["seed"])
-    model = MODELS.build(
-        settings["model"], data_shape=DataShape(x.shape[1:], int(y.max()) + 1), **group("model")
-    )
+    data_shape = DataShape(x.shape[1:], int(y.max()) + 1)
+    model = build_model({"name": settings["model"], **group("model")}, data_shape, settings["seed"])
     if "plant" in settings:
         plant(model, *settings["plant"].split(":"))
     usual = {"lr": 0.05} if settings["optimizer"] == "sgd" else {}

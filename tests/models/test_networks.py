@@ -6,8 +6,8 @@ from torch import nn
 
 from handgrad.errors import UserError
 from handgrad.models import MLP, LeNet, layers, receptive_field
+from handgrad.models.building import build_model
 from handgrad.models.data_shape import DataShape
-from handgrad.models.registry import MODELS
 from support import assert_same, leaf, outputs_and_gradients
 
 OPTIONS = {
@@ -20,9 +20,8 @@ OPTIONS = {
 
 
 def build(name, engine="auto", shape=(1, 8, 8), **options):
-    torch.manual_seed(0)
     options = OPTIONS.get(name, {}) | options
-    return MODELS.build(name, data_shape=DataShape(shape, 10), engine=engine, **options)
+    return build_model({"name": name, "engine": engine, **options}, DataShape(shape, 10), seed=0)
 
 
 def count(model):
