@@ -13,10 +13,11 @@ if TYPE_CHECKING:
     from handgrad.lessons.page import Page
 
 LARGEST = 1e6
+LONGEST_LIST = 20
 
 
 def lessons() -> dict[str, str]:
-    """Each one's summary, read without importing it."""
+    """Each lesson's name and summary. The files are read, not imported, so torch is not loaded."""
     sources = sorted(files("handgrad.lessons.topics").iterdir(), key=lambda file: file.name)
     return {
         file.name.removesuffix(".py"): ast.get_docstring(ast.parse(file.read_bytes())) or ""
@@ -26,20 +27,23 @@ def lessons() -> dict[str, str]:
 
 
 def explain(lesson: str, /, **inputs: Any) -> "Page":
-    """Print the result, or show it in a notebook. Its `.values` holds the numbers."""
+    """Run a lesson and return its page, which can be printed or shown in a notebook.
+
+    The page's `values` holds the numbers that the lesson computed.
+    """
     summary = choose("lesson", lesson, lessons())
     import torch
 
     from handgrad.lessons.page import Page
 
-    write: Callable[..., None] = importlib.import_module(
-        f"handgrad.lessons.topics.{lesson}"
-    ).explain
+    module = importlib.import_module(f"handgrad.lessons.topics.{lesson}")
+    write: Callable[..., None] = module.explain
     _, *parameters = inspect.signature(write).parameters.values()
     known = {parameter.name: parameter for parameter in parameters}
     chosen = {name: parameter.default for name, parameter in known.items()} | inputs
     for name, value in chosen.items():
-        chosen[name] = _checked(name, value, choose(f"input of {lesson}", name, known).annotation)
+        parameter = choose(f"input of {lesson}", name, known)
+        chosen[name] = _checked(name, value, parameter.annotation)
     page = Page(summary, chosen)
     with torch.random.fork_rng([]):
         torch.manual_seed(chosen.get("seed", 0))
@@ -50,7 +54,11 @@ def explain(lesson: str, /, **inputs: Any) -> "Page":
 def _checked(
     name: str, value: Any, kind: Any, limits: tuple[float, float] = (-LARGEST, LARGEST)
 ) -> Any:
-    """`kind` is int, float, a Literal or a tuple of them. Annotated adds its two limits."""
+    """Return the value as the type `kind`, or refuse it if it does not fit.
+
+    `kind` is int, float, a Literal, or a tuple of these. `Annotated[int, 1, 9]` also gives the
+    lowest and the highest value allowed.
+    """
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Annotated:
         return _checked(name, value, arguments[0], arguments[1:])
@@ -59,9 +67,13 @@ def _checked(
             raise unknown(name, value, arguments)
         return value
     if origin is tuple:
-        sizes = range(1, 21) if arguments[-1] is ... else [len(arguments)]
-        if not isinstance(value, list | tuple) or len(value) not in sizes:
-            count = "1 to 20" if len(sizes) > 1 else sizes[0]
+        if arguments[-1] is ...:
+            fewest, most = 1, LONGEST_LIST
+            count = f"{fewest} to {most}"
+        else:
+            fewest = most = len(arguments)
+            count = str(most)
+        if not isinstance(value, list | tuple) or not fewest <= len(value) <= most:
             raise UserError(f"{name} takes a list of {count} entries in [ ], got {value!r}")
         return tuple(_checked(name, entry, arguments[0], limits) for entry in value)
     if type(value) not in (int, kind) or not limits[0] <= value <= limits[1]:

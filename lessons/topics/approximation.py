@@ -21,13 +21,20 @@ def explain(
     widths: tuple[Annotated[int, 1, 4096], ...] = (2, 4, 8, 16, 32, 64, 128),
 ) -> None:
     page.say(
-        "For a continuous f on a closed interval and any ε, one hidden layer with a non-polynomial "
-        "activation can bring the largest error below ε. Here the weights are built, not learned: "
-        "ReLU unit k switches on at the point xₖ, and its output weight is the change of "
-        "slope that "
-        "joins f(xₖ) to f(xₖ₊₁). The theorem does not promise that training finds such weights."
+        "The universal approximation theorem says that one hidden layer can imitate any "
+        "continuous function f on a closed interval. Choose any tolerance ε > 0. With enough "
+        "hidden units, and an activation that is not a polynomial, there are weights that bring "
+        "the largest error below ε."
     )
-    f, x = FUNCTIONS[function], torch.linspace(-1, 1, 10_001, dtype=torch.float64)
+    page.say(
+        "This lesson builds such weights directly, without training. It cuts the interval from −1 "
+        "to 1 into equal pieces, one for each ReLU unit. Unit k switches on at the point xₖ where "
+        "its piece begins. Its output weight changes the slope there, so that the network's "
+        "output runs straight from f(xₖ) to f(xₖ₊₁). The table gives the largest distance between "
+        "the network and f, for each number of units."
+    )
+    f = FUNCTIONS[function]
+    x = torch.linspace(-1, 1, 10_001, dtype=torch.float64)
     fits, errors = page.panels(2)
     fits.plot(x, f(x), "k", linewidth=3, alpha=0.3, label="f")
     largest = {}
@@ -36,13 +43,21 @@ def explain(
         slopes = f(points).diff() / points.diff()
         mlp = MLP(1, [width], 1).double()
         W1, b1, W2, b2 = mlp.parameters()
-        W1[:], b1[:] = 1, -points[:-1]
-        W2[:], b2[:] = slopes.diff(prepend=slopes.new_zeros(1)), f(points[0])
+        # Unit k computes relu(x − xₖ), and its output weight is the change of slope at xₖ.
+        W1[:] = 1
+        b1[:] = -points[:-1]
+        W2[:] = slopes.diff(prepend=slopes.new_zeros(1))
+        b2[:] = f(points[0])
         y = mlp(x[:, None])[:, 0]
         largest[width] = (y - f(x)).abs().max().item()
         if len(largest) <= 4:
             fits.plot(x, y, linewidth=1, label=f"{width} units")
     page.table(["hidden units", "largest error"], largest.items())
+    page.say(
+        "The shorter the straight pieces are, the more closely they can follow f. The theorem "
+        "says only that such weights exist. It does not promise that training will find them."
+    )
+
     fits.set(xlabel="x")
     fits.legend(fontsize=8)
     errors.loglog(list(largest), list(largest.values()), "o-")

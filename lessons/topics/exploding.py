@@ -10,7 +10,7 @@ from handgrad.models.layers import Linear
 
 
 def gradients(layers: list[Linear], w: float, x: float) -> tuple[Tensor, ...]:
-    """ŷ, and ∂L/∂w for each different layer."""
+    """Return ŷ, and ∂L/∂w for each layer. A layer that is listed many times has one gradient."""
     chain = nn.Sequential(*layers).double()
     weights = [nn.init.constant_(weight, w) for weight in chain.parameters()]
     y_hat = chain(torch.tensor([x], dtype=torch.float64))
@@ -23,20 +23,38 @@ def explain(
     def layer() -> Linear:
         return Linear(1, 1, bias=False, engine="manual")
 
-    page.say("n linear layers each multiply by w. The target is 0, so L = ½ ŷ².")
+    page.say(
+        "This lesson passes one number, x, through a chain of n layers. Each layer only "
+        "multiplies by the weight w, so the output ŷ is wⁿ x. The target is 0, which makes the "
+        "loss L = ½ ŷ²."
+    )
     y_hat, *separate = gradients([layer() for _ in range(n)], w, x)
     page.show("ŷ = wⁿ x", y_hat)
-    page.say("With a weight of its own, each layer gets ŷ x times the product of the others:")
+    page.say(
+        "First suppose that each layer k has a weight of its own, wₖ, and that they all equal w. "
+        "The gradient of wₖ is ŷ x times the product of all the other weights. Here it is for "
+        "each layer."
+    )
     page.show("∂L/∂wₖ", torch.stack(separate))
-    page.say("A shared weight, like an RNN's, gets the sum of those:")
-    page.show("∂L/∂w", gradients([layer()] * n, w, x)[1])
+    page.say(
+        "Now let all the layers share one weight, as the time steps of an RNN do. Its gradient is "
+        "the sum of the n gradients above. The first line comes from backpropagation, and the "
+        "second from differentiating L directly."
+    )
+    _, shared = gradients([layer()] * n, w, x)
+    page.show("∂L/∂w", shared)
     page.show("n w²ⁿ⁻¹ x²", n * w ** (2 * n - 1) * x**2)
+    page.say(
+        "The number of layers is in the exponent. So as the chain gets longer, the gradient "
+        "explodes if |w| > 1, and vanishes if |w| < 1."
+    )
 
     (axes,) = page.panels(1, size=(6, 3.6))
     for weight in dict.fromkeys((w, 1.0, 0.5)):
-        sizes = [
-            gradients([layer()] * k, weight, x)[1].abs().log10().item() for k in range(1, n + 1)
-        ]
+        sizes = []
+        for length in range(1, n + 1):
+            _, gradient = gradients([layer()] * length, weight, x)
+            sizes.append(gradient.abs().log10().item())
         axes.plot(range(1, n + 1), sizes, ".-", label=f"w = {weight:g}")
     axes.set(xlabel="layers", ylabel="log₁₀ |∂L/∂w|")
     axes.legend()

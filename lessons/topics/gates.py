@@ -14,7 +14,9 @@ from handgrad.models.building import build_model
 from handgrad.models.data_shape import DataShape
 from handgrad.models.layers import CrossEntropyLoss
 
-SYMBOLS, LEAD, UNITS = 8, 3, 32
+SYMBOLS = 8
+LEAD = 3  # the mark is on one of this many first symbols
+UNITS = 32
 FORGET_BIAS = 3.0
 MODELS: dict[str, dict[str, Any]] = {
     "RNN": {"name": "rnn"},
@@ -26,7 +28,10 @@ SHUT = 0.1  # gates count as shut if a step writes less than this share of what 
 
 
 def examples(count: int, noise: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Random symbols, of which one is marked: the inputs, that symbol, and where it is."""
+    """Make sequences of random symbols, with one marked symbol in each.
+
+    Returns the inputs, the marked symbols, and a mask that is true at each mark.
+    """
     symbols = torch.randint(SYMBOLS, (count, LEAD + noise))
     marks = one_hot(torch.randint(LEAD, (count,)), LEAD + noise)
     x = torch.cat([one_hot(symbols, SYMBOLS), marks[:, :, None]], dim=2).float()
@@ -34,12 +39,12 @@ def examples(count: int, noise: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def autocorrelation(v: Tensor) -> Tensor:
-    """Of (time, batch, units) with itself one step later, averaged over the units."""
+    """The correlation of v, (time, batch, units), with v a step later, averaged over the units."""
     v = v - v.mean((0, 1))
     now, later = v[:-1], v[1:]
-    return (
-        (now * later).sum((0, 1)) / (now.square().sum((0, 1)) * later.square().sum((0, 1))).sqrt()
-    ).nanmean()
+    covariance = (now * later).sum((0, 1))
+    scale = (now.square().sum((0, 1)) * later.square().sum((0, 1))).sqrt()
+    return (covariance / scale).nanmean()
 
 
 def useful_share(v: Tensor, y: Tensor) -> float:
@@ -62,18 +67,26 @@ def trained(settings: dict[str, Any], noise: int, steps: int, seed: int) -> Any:
 
 
 def say_who_learned(page: Page, recalls: dict[str, float], noise: int) -> None:
-    sentences = [f"With noise={noise}, where guessing gets {1 / SYMBOLS:.1%}:"]
+    sentences = [f"The last row has noise={noise}, and guessing would get {1 / SYMBOLS:.1%}."]
     for name, recall in recalls.items():
         verb = "learned" if recall >= LEARNED else "did not learn"
         sentences.append(f"The {name} {verb} the task ({recall:.0%}).")
     if recalls["unopened LSTM"] < LEARNED <= recalls["LSTM"]:
-        sentences.append("So gates alone were not enough here: it took the open start.")
+        sentences.append(
+            "So gates alone were not enough here: the forget gates also had to start open."
+        )
     page.say(" ".join(sentences))
 
 
 def show_writing(page: Page, values: dict[str, Tensor], y: Tensor, marks: Tensor) -> None:
-    page.say("The last row's LSTM. Each step keeps f ⊙ c and writes i ⊙ g. These are means:")
-    for gate in "if":
+    page.say(
+        "Now look inside the LSTM of the last row, the one that started open. At each step, its "
+        "cell state c becomes f ⊙ c + i ⊙ g, where ⊙ multiplies element by element. The forget "
+        "gate f says how much of c to keep, g is a candidate for what to write, and the input "
+        "gate i says how much of g to write. One might expect it to write at the mark, and to "
+        "shut its gates during the noise. The means below test that."
+    )
+    for gate in ("i", "f"):
         page.show(f"{gate} at the mark", values[gate][marks.T].mean(), 3)
         page.show(f"{gate} in the noise after it", values[gate][LEAD:].mean(), 3)
     written = values["i ⊙ g"]  # (time, batch, units)
@@ -90,31 +103,35 @@ def show_writing(page: Page, values: dict[str, Tensor], y: Tensor, marks: Tensor
     )
     if ratio >= SHUT and share > 0.5:
         page.say(
-            "That symbol has left the input by then, and reaches the gates only through h. "
-            "So the cell mostly writes again what it already holds."
+            "By then the marked symbol is no longer in the input, and it can reach the gates only "
+            "through h. So the cell mostly writes again what it already holds."
         )
 
 
 def show_speeds(page: Page, values: dict[str, Tensor]) -> None:
     page.say(
-        "How fast its states change. The mean step is in the state's own units, and h stays within "
-        "±1 while c has no bound. The autocorrelation does not depend on scale: 1 is slowest."
+        "Finally, how fast do the two states, c and h, change? The mean step is how far a state "
+        "moves from one time step to the next. It depends on the state's scale, and h stays "
+        "within ±1 while c has no bound. The lag-1 autocorrelation is the correlation between a "
+        "state and itself one step later. It does not depend on scale, and the nearer it is to 1, "
+        "the more slowly the state changes."
     )
-    step, alike = {}, {}
-    for state in "ch":
+    step, correlation = {}, {}
+    for state in ("c", "h"):
         step[state] = values[state].diff(dim=0).abs().mean().item()
-        alike[state] = autocorrelation(values[state]).item()
+        correlation[state] = autocorrelation(values[state]).item()
         page.show(f"mean step of {state}", step[state], 3)
-        page.show(f"lag-1 autocorrelation of {state}", alike[state], 3)
-    slower = "c" if alike["c"] > alike["h"] else "h"
+        page.show(f"lag-1 autocorrelation of {state}", correlation[state], 3)
+    slower = "c" if correlation["c"] > correlation["h"] else "h"
+    difference = abs(correlation["c"] - correlation["h"])
     page.say(
         f"A step moves c {step['c'] / step['h']:.2g} times as far as h. By autocorrelation, "
-        f"{slower} is the slower, with a lead of {abs(alike['c'] - alike['h']):.2g}."
+        f"{slower} is the slower of the two: its autocorrelation is higher by {difference:.2g}."
     )
 
 
 def draw_sequence(axes: Axes, name: str, value: Tensor, mark: int) -> None:
-    """`value` is (time, units). Gates run from 0 to 1, and the rest have a sign."""
+    """Draw `value`, (time, units). A gate lies between 0 and 1, and the others can be negative."""
     reach = value.abs().max().item()
     colours: dict[str, Any] = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach}
     if name in ("i", "f", "o"):
@@ -131,11 +148,20 @@ def explain(
     seed: Seed = 0,
 ) -> None:
     page.say(
-        f"One of the first {LEAD} symbols is marked, and `noise` more follow. The task is to "
-        f"recall it. In each row, three networks of {UNITS} units train on the same batches. The "
-        "RNN and the unopened LSTM start as torch.nn's do, which puts the forget gates near ½. The "
-        f"LSTM starts with them open (forget_bias={FORGET_BIAS:g}). The useful share is the part "
-        "of the last h's variance that the marked symbol explains."
+        "This lesson trains networks on a test of memory. A network reads a sequence of random "
+        f"symbols. One of the first {LEAD} is marked, and `noise` more symbols follow those "
+        f"{LEAD}. At the end, the network has to say which symbol was marked."
+    )
+    page.say(
+        f"For each amount of noise, three networks of {UNITS} units train on the same batches. The "
+        "RNN and the “unopened LSTM” start as torch.nn's layers do, which puts that LSTM's forget "
+        "gates near ½. The network called “LSTM” starts with its forget gates open, that is, near "
+        f"1 (forget_bias={FORGET_BIAS:g})."
+    )
+    page.say(
+        "The first table gives the recall, which is the share of new sequences that a network "
+        "gets right. The second gives the useful share: how much of the variance of the network's "
+        "last output h is explained by the marked symbol. At 1, h depends on nothing else."
     )
     recall_rows, share_rows = [], []
     for count in noise:

@@ -4,9 +4,14 @@ from functools import reduce
 from typing import Annotated, Literal
 
 import torch
+from torch import Tensor
 
 from handgrad.lessons.page import Page, Seed
 from handgrad.models import RNN, orthogonal_, trace
+
+
+def relative_error(found: Tensor, right: Tensor) -> Tensor:
+    return (found - right).abs().max() / right.abs().max()
 
 
 def explain(
@@ -18,18 +23,31 @@ def explain(
     seed: Seed = 0,
 ) -> None:
     page.say(
-        "With hₜ = g(zₜ) and zₜ = W_H hₜ₋₁ + xₜ, the chain rule gives ∂hₜ/∂h₀ = ∏ "
-        "diag(g′(zₖ)) W_H, for "
-        "k from t down to 1. W_H is an orthogonal matrix times ρ, its spectral radius. "
-        "Without g, the "
-        "gradient goes as ρᵗ. tanh has g′ ≤ 1, so ρ < 1 forces it to vanish, while ρ > 1 need not "
-        "make it explode. How large a ρ it takes depends on the inputs, since large ones make g′ "
-        "small. Here every unit's input is standard normal. ∂L/∂W_H sums δₜ hₜ₋₁ᵀ over all steps. "
-        "The errors are against autograd."
+        "This lesson measures how much of a gradient is left after it has gone back through many "
+        "steps of an RNN. At step t, the RNN multiplies its last state by the matrix W_H, adds "
+        "the input xₜ, and applies the activation g:"
+    )
+    page.formula("zₜ = W_H hₜ₋₁ + xₜ")
+    page.formula("hₜ = g(zₜ)")
+    page.say(
+        "The Jacobian of step k is the matrix of the derivatives of hₖ with respect to hₖ₋₁. It "
+        "is diag(g′(zₖ)) W_H, where diag puts the activation's slopes g′ on a diagonal. By the "
+        "chain rule, going back through many steps multiplies their Jacobians. Every step uses "
+        "W_H, so the gradient of the loss L with respect to W_H is a sum, in which δₜ is ∂L/∂zₜ:"
+    )
+    page.formula("∂hₜ/∂h₀ = ∏ diag(g′(zₖ)) W_H, for k from t down to 1")
+    page.formula("∂L/∂W_H = Σ δₜ hₜ₋₁ᵀ, over all steps")
+    page.say(
+        "Here W_H is an orthogonal matrix times a number ρ, its spectral radius, so it multiplies "
+        "the length of every vector by ρ. Every unit's input is drawn from the standard normal "
+        f"distribution. For each ρ, the table gives ρᵗ for t = {steps} steps, and the size of the "
+        "gradient at h₀ as a share of its size at the last step. The last two columns check the "
+        "product and the sum above against autograd, as relative errors."
     )
     (axes,) = page.panels(1, size=(6.4, 3.8))
     x = torch.randn(steps, 1, hidden, dtype=torch.float64)
-    h0, direction = x.new_zeros(1, 1, hidden, requires_grad=True), torch.randn_like(x[0, 0])
+    h0 = x.new_zeros(1, 1, hidden, requires_grad=True)
+    direction = torch.randn_like(x[0, 0])  # the loss is the last h times this vector
     rows = []
     for rho in radii:
         rnn = RNN(hidden, hidden, nonlinearity=nonlinearity, bias=False, engine="autograd").double()
@@ -40,16 +58,22 @@ def explain(
             h = rnn(x, h0)[0][:, 0]
             dh0, dW_H = torch.autograd.grad(h[-1] @ direction, (h0, W_H))
         slopes = 1 - h**2 if nonlinearity == "tanh" else torch.ones_like(h)  # g′(zₖ)
-        product = reduce(torch.matmul, (slope[:, None] * W_H for slope in slopes.flip(0)))
+        jacobians = (slope[:, None] * W_H for slope in slopes.flip(0))
+        product = reduce(torch.matmul, jacobians)
         dh = traced["l0"].grads["h"][:, 0]
-        summed = (slopes * dh).T @ torch.cat([h0[0], h[:-1]])
-        errors = (
-            (ours - theirs).abs().max() / theirs.abs().max()
-            for ours, theirs in ((direction @ product, dh0), (summed, dW_H))
-        )
+        deltas = slopes * dh
+        h_prev = torch.cat([h0[0], h[:-1]])
+        errors = relative_error(direction @ product, dh0), relative_error(deltas.T @ h_prev, dW_H)
         rows.append((rho, rho**steps, dh0.norm() / direction.norm(), *errors))
         axes.plot((dh.norm(dim=1).flip(0) / direction.norm()).log10(), label=f"ρ = {rho:g}")
     page.table(["ρ", "ρᵗ", "gradient left at h₀", "product's error", "sum's error"], rows, digits=2)
+    page.say(
+        "Without an activation (nonlinearity=identity), the gradient that is left is ρᵗ. The "
+        "slope of tanh is at most 1, so it can only make the gradient smaller than that. With "
+        "tanh, then, ρ < 1 forces the gradient to vanish, while ρ > 1 need not make it explode. "
+        "How large ρ must be for that depends on the inputs, because large inputs make the slopes "
+        "small."
+    )
     axes.set(xlabel="steps before the loss", ylabel="log₁₀ of ‖dL/dh‖'s share", title=nonlinearity)
     axes.legend()
     axes.grid(alpha=0.3)

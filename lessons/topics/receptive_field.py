@@ -18,28 +18,33 @@ def explain(
 ) -> None:
     if len(strides) not in (1, len(kernels)):
         raise UserError("give one stride for all the kernels, or one for each")
-    strides = strides * (len(kernels) // len(strides))
-    stack = nn.Sequential(
-        *(
-            Conv2d(1, 1, K, S, bias=False, engine="manual")
-            for K, S in zip(kernels, strides, strict=True)
-        )
-    ).double()
+    if len(strides) == 1:
+        strides = strides * len(kernels)
+    convolutions = [
+        Conv2d(1, 1, K, S, bias=False, engine="manual")
+        for K, S in zip(kernels, strides, strict=True)
+    ]
+    stack = nn.Sequential(*convolutions).double()
     page.say(
-        "Rₗ = Rₗ₋₁ + (Kₗ − 1) ∏ Sᵢ, over the strides of the layers before l, and R₀ = 1. "
-        "To measure it, "
-        "take the gradient of one unit: only the pixels that it sees get any. With all "
-        "weights 1, that "
-        "gradient counts each pixel's paths to the unit. The last two columns count the weights "
-        "of the stack, and of one kernel that sees as far, for one channel throughout. A stack "
-        "also has room for an activation after each layer."
+        "A unit's receptive field is the square of the image that can affect it. In a stack of "
+        "convolutions, each layer widens the field. Let Rₗ be the side of the field after layer "
+        "l, Kₗ the side of that layer's kernel, and Sᵢ the stride of layer i. Starting from one "
+        "pixel, R₀ = 1:"
+    )
+    page.formula("Rₗ = Rₗ₋₁ + (Kₗ − 1) ∏ Sᵢ, where the product is over the layers before l")
+    page.say(
+        "The table gives the field by this formula, and also as measured. To measure it, take the "
+        "gradient of one unit with respect to the image: only the pixels that the unit sees get "
+        "any gradient. With every weight set to 1, a pixel's gradient is its number of paths to "
+        "the unit, which is what the picture shows. The last two columns count the weights of the "
+        "stack so far, and those of a single kernel with the same field. Every layer has one "
+        "channel."
     )
     image = torch.zeros(1, side, side, dtype=torch.float64, requires_grad=True)
     panels = page.panels(min(len(kernels), 5), size=(2.8, 2.9))
+    fields = [height for height, _ in receptive_field(stack).values()]
     maps, rows = image, []
-    for layer, (conv, (R, _)) in enumerate(
-        zip(stack, receptive_field(stack).values(), strict=True), 1
-    ):
+    for layer, (conv, R) in enumerate(zip(stack, fields, strict=True), start=1):
         if kernels[layer - 1] > maps.shape[1]:
             raise UserError(
                 f"layer {layer}'s kernel is larger than its input: set side to {R} or more"
@@ -57,4 +62,7 @@ def explain(
     page.table(
         ["layer", "output side", "field", "measured", "weights so far", "one kernel's"], rows
     )
-    page.say(f"This stack has {weights} weights, where one {R}×{R} kernel has {R * R}.")
+    page.say(
+        f"This stack has {weights} weights, where one {R}×{R} kernel has {R * R}. A stack also has "
+        "room for an activation after each of its layers."
+    )

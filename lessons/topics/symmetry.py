@@ -17,27 +17,38 @@ def explain(
     seed: Seed = 0,
 ) -> None:
     page.say(
-        "Hidden units with equal weights give equal outputs and get equal gradients, so "
-        "no step can "
-        "part them: the layer is worth one unit. The task, to tell the inside of a ring from its "
-        "outside, takes at least three."
+        "This lesson shows why a network's weights start at random. It trains the same network "
+        "twice: once with every weight starting at zero, and once from Xavier's random weights. "
+        "The task is to tell the points inside a ring from those outside it, which takes at least "
+        "three hidden units. The table's largest gap says how far the other hidden units' weights "
+        "are from the first unit's after training."
     )
     x = torch.randn(200, 2, dtype=torch.float64)
     y = (x.norm(dim=1) > 1.2).long()
     rows = []
     for axes, init in zip(page.panels(2), ("zeros", "xavier"), strict=True):
         mlp = MLP(2, [hidden], 2, activation="sigmoid", init=init, engine="manual").double()
-        W, optimizer, path = next(mlp.parameters()), SGD(mlp.parameters(), lr=0.5, momentum=0.9), []
+        W = next(mlp.parameters())  # the hidden layer's weights, with a row for each unit
+        optimizer = SGD(mlp.parameters(), lr=0.5, momentum=0.9)
+        history = []
         for _ in range(steps):
-            path.append(W[:, 0].tolist())
+            history.append(W[:, 0].tolist())
             optimizer.zero_grad()
-            (loss := CrossEntropyLoss(engine="manual")(mlp(x), y)).backward()
+            loss = CrossEntropyLoss(engine="manual")(mlp(x), y)
+            loss.backward()
             optimizer.step()
-        rows.append((init, (W - W[0]).abs().max(), loss, (mlp(x).argmax(1) == y).double().mean()))
-        axes.plot(path)
+        largest_gap = (W - W[0]).abs().max()
+        accuracy = (mlp(x).argmax(1) == y).double().mean()
+        rows.append((init, largest_gap, loss, accuracy))
+        axes.plot(history)
         axes.set(
             title=f"{init}: a line for each of {hidden} units",
             xlabel="step",
             ylabel="weight from x₁",
         )
     page.table(["start", "largest gap between units", "loss", "accuracy"], rows)
+    page.say(
+        "Hidden units with equal weights give equal outputs, and so they get equal gradients. "
+        "Every step therefore changes them in the same way, and they never come to differ. "
+        "However many such units a layer has, it can do no more than one of them could."
+    )
