@@ -1,4 +1,4 @@
-"""LightningDataModules. Each states the form of its examples and its kind of task."""
+"""LightningDataModules. Each states the shape of its examples and its kind of task."""
 
 from handgrad.datamodules.base import DATA, Data
 from handgrad.datamodules.tensors import Examples, TensorData

@@ -2,8 +2,8 @@
 
     behind the old walls , the writer of the famous books -> is
 
-Every noun's number is drawn on its own, so no noun but the subject says anything. Openings and
-adjectives move the subject about, counted from either end.
+Each noun is made singular or plural independently, so only the subject says which verb is right.
+Openings and adjectives vary the subject's distance from both the start and the end of the sentence.
 """
 
 from random import Random
@@ -23,7 +23,9 @@ NOUNS = "book writer key door farmer garden letter pilot river student table wal
 ADJECTIVES = "old new small famous quiet red strange tall".split()  # noqa: SIM905
 PREPOSITIONS = "of near behind beside with under".split()  # noqa: SIM905
 OPENERS = "today perhaps however sadly".split()  # noqa: SIM905
-USUAL_DISTRACTORS, MOST_DISTRACTORS, MOST_EXAMPLES = 4, 50, 200_000
+USUAL_DISTRACTORS = 4
+MOST_DISTRACTORS = 50
+MOST_EXAMPLES = 200_000
 
 
 def sentence(random: Random, distractors: int) -> tuple[str, str]:
@@ -31,12 +33,18 @@ def sentence(random: Random, distractors: int) -> tuple[str, str]:
 
     def phrase(plural: bool) -> list[str]:
         adjectives = random.sample(ADJECTIVES, random.randrange(3))
-        return ["the", *adjectives, random.choice(NOUNS) + "s" * plural]
+        noun = random.choice(NOUNS)
+        if plural:
+            noun += "s"
+        return ["the", *adjectives, noun]
 
     def aside() -> list[str]:
         return [random.choice(PREPOSITIONS), *phrase(random.random() < 0.5)]
 
-    words = random.choice([[], [random.choice(OPENERS)]]) + random.choice([[], [*aside(), ","]])
+    def maybe(words: list[str]) -> list[str]:
+        return random.choice([[], words])
+
+    words = maybe([random.choice(OPENERS)]) + maybe([*aside(), ","])
     plural = random.random() < 0.5
     words += phrase(plural)
     for _ in range(distractors):
@@ -46,20 +54,27 @@ def sentence(random: Random, distractors: int) -> tuple[str, str]:
 
 @DATA.register("agreement")
 def load(distractors: int | None = None, examples: int = 10_000, **options: Any) -> Data:
-    """0 to 4 nouns stand between subject and verb.
+    """By default, 0 to 4 distracting nouns stand between the subject and the verb.
 
-    With `distractors`, training has up to that many, and every test sentence exactly that many.
+    With `distractors`, a training sentence has up to that many, and a test sentence exactly that
+    many.
     """
     if not (0 <= (distractors or 0) <= MOST_DISTRACTORS and 100 <= examples <= MOST_EXAMPLES):
         raise UserError(
             f"data.distractors must be from 0 to {MOST_DISTRACTORS}, and data.examples "
             f"from 100 to {MOST_EXAMPLES:,}"
         )
-    counts = range(USUAL_DISTRACTORS + 1 if distractors is None else distractors + 1)
-    random, verbs = Random(0), dict[str, str]()  # no sentence twice, so none of the test's trains
+    most = USUAL_DISTRACTORS if distractors is None else distractors
+    random = Random(0)
+    # A dict holds each sentence once, so no test sentence is also trained on. The test comes first.
+    verbs: dict[str, str] = {}
     while len(verbs) < TEST_EXAMPLES + examples:
-        exact = distractors is not None and len(verbs) < TEST_EXAMPLES
-        verbs.update([sentence(random, counts[-1] if exact else random.choice(counts))])
+        if distractors is not None and len(verbs) < TEST_EXAMPLES:
+            count = distractors
+        else:
+            count = random.choice(range(most + 1))
+        words, verb = sentence(random, count)
+        verbs[words] = verb
     lines = ["sentence\tverb", *map("\t".join, verbs.items())]
     table = parse_table("\n".join(lines).encode(), "agreement", FileFormat(), Expected("verb"))
     return from_table(

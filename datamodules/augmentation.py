@@ -1,4 +1,7 @@
-"""Random distortions of training images. torchvision's would give a whole batch the same one."""
+"""Random distortions of training images, with a different one for each image.
+
+torchvision's transforms would give every image of a batch the same distortion.
+"""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,10 +16,12 @@ from handgrad.errors import UserError
 
 @dataclass
 class Distortion:
-    shift: float = 0.0  # pixels, at most, each way
-    rotate: float = 0.0  # degrees
-    zoom: float = 0.0  # as a share of the size, for height and width apart
-    flip: bool = False  # left to right
+    """The most that an image may be changed in each way."""
+
+    shift: float = 0.0  # in pixels, in each direction
+    rotate: float = 0.0  # in degrees
+    zoom: float = 0.0  # as a share of the size, drawn separately for height and width
+    flip: bool = False  # whether to mirror left and right
 
     def __post_init__(self) -> None:
         if not (0 <= self.shift < 1e4 and 0 <= self.rotate <= 180 and 0 <= self.zoom < 1):
@@ -25,13 +30,17 @@ class Distortion:
             )
 
     def draw(self, count: int, images: Tensor, random: np.random.Generator) -> Tensor:
-        """(count, 2, 3): affine maps from a new pixel's place to its old one, both within ±1."""
+        """Draw `count` distortions, as affine matrices of shape (count, 2, 3).
+
+        Each maps a pixel's new place to its old one. Both run from −1 to 1 across the image.
+        """
         height, width = images.shape[2:]
         turn, wide, tall, right, down, mirror = random.uniform(-1, 1, (6, count))
         cos, sin = np.cos(np.radians(self.rotate * turn)), np.sin(np.radians(self.rotate * turn))
         wide, tall = 1 + self.zoom * wide, 1 + self.zoom * tall
-        wide *= np.sign(mirror) if self.flip else 1
-        # Whole pixels: a fraction of one would blur every image, and test images are sharp.
+        if self.flip:
+            wide *= np.sign(mirror)
+        # Shift by whole pixels. A fraction would blur every image, and test images are sharp.
         right, down = (np.round((self.shift + 0.499) * way) for way in (right, down))
         rows = [
             [cos * wide, -sin * tall * height / width, 2 * right / width],
@@ -42,17 +51,14 @@ class Distortion:
     @staticmethod
     def apply(images: Tensor, matrices: Tensor) -> Tensor:
         count, _, height, width = images.shape
-        grid = (matrices.reshape(-1, 3) @ _places(height, width, images.device)).view(
-            count, 2, height, width
-        )
-        return F.grid_sample(
-            images, grid.permute(0, 2, 3, 1), padding_mode="border", align_corners=False
-        )
+        old_places = matrices.reshape(-1, 3) @ _places(height, width, images.device)
+        grid = old_places.view(count, 2, height, width).permute(0, 2, 3, 1)
+        return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
 @lru_cache(maxsize=4)
 def _places(height: int, width: int, device: torch.device) -> Tensor:
-    """(3, pixels): each pixel's x, y and 1."""
+    """A matrix of shape (3, pixels), with the column [x, y, 1] for each pixel."""
     identity = torch.eye(3, device=device)[None, :2]
     places = F.affine_grid(identity, [1, 1, height, width], align_corners=False).view(-1, 2)
     return F.pad(places, (0, 1), value=1).T.contiguous()

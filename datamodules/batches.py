@@ -14,18 +14,23 @@ from torch.utils.data import DataLoader
 from handgrad.datamodules.augmentation import Distortion
 from handgrad.inputs.splits import Batch, Split, masked
 
+Seed = tuple[int, ...] | None
+"""The seed of a batch's distortions. Only a training pass has one."""
+
 
 @dataclass
 class Batches:
-    """`epoch()` seeds a training pass: its order, and its distortions. Nothing else is random.
+    """One split, served batch by batch.
 
-    `size` counts the examples of all `ranks` processes together.
+    `size` counts the examples of all `ranks` processes together. For a training pass, `epoch()`
+    returns the seed of the order and of the distortions; nothing else is random. `done()` returns
+    the number of batches to skip, which is above zero when a run resumes within an epoch.
     """
 
     split: Split
     size: int
     epoch: Callable[[], tuple[int, int]] | None = None
-    done: Callable[[], int] = lambda: 0  # the batches that a resumed epoch has behind it
+    done: Callable[[], int] = lambda: 0
     distortion: Distortion | None = None
     workers: int = 0
     rank: int = 0
@@ -34,53 +39,66 @@ class Batches:
     def __post_init__(self) -> None:
         count = len(self.split.order(self.size, None))
         self._edges = [*range(0, count, self.size), count]
+        # Batch norm cannot train on one example, so a lone last example joins the batch before it.
         if self.size > 1 and count > self.size and count % self.size == 1:
-            del self._edges[-2]  # batch norm cannot train on one example: it joins the batch before
+            del self._edges[-2]
 
     def __len__(self) -> int:
         return len(self._edges) - 1
 
     def __iter__(self) -> Iterator[Batch]:
-        """A generator, since Lightning starts a pass before it has restored its place."""
-        seed = self.epoch() if self.epoch else None
-        order = self.split.order(self.size, np.random.default_rng(seed) if seed else None)
-        jobs = (
-            (order[start:end], seed and (*seed, start + 1))
-            for start, end in pairwise(self._edges[self.done() :])
-        )
-        maker: Any = _Maker(self.split, self.distortion, self.rank, self.ranks)
+        """This is a generator, so that it calls `epoch` and `done` as late as it can.
+
+        Lightning starts a pass before it has restored a resumed run's place in the epoch.
+        """
+        requests = self._requests()
+        maker: Any = _BatchMaker(self.split, self.distortion, self.rank, self.ranks)
         if not self.workers:
-            yield from map(maker.__getitem__, jobs)
+            for request in requests:
+                yield maker[request]
             return
-        own = torch.Generator()  # a DataLoader would draw from the generator that dropout uses
-        plain = ((rows.numpy(), key) for rows, key in jobs)
+        # Without a generator of its own, a DataLoader would draw from the one that dropout uses.
         yield from DataLoader(
             maker,
-            None,
-            sampler=plain,
+            batch_size=None,
+            sampler=((rows.numpy(), seed) for rows, seed in requests),
             num_workers=self.workers,
-            generator=own,
+            generator=torch.Generator(),
             worker_init_fn=_leave_the_group,
         )
 
+    def _requests(self) -> Iterator[tuple[Tensor, Seed]]:
+        """The rows and the seed of each batch that this pass still has to serve."""
+        spans = pairwise(self._edges[self.done() :])
+        if self.epoch is None:
+            order = self.split.order(self.size, None)
+            return ((order[start:end], None) for start, end in spans)
+        seed = self.epoch()
+        order = self.split.order(self.size, np.random.default_rng(seed))
+        return ((order[start:end], (*seed, start + 1)) for start, end in spans)
+
 
 @dataclass
-class _Maker:
+class _BatchMaker:
+    """Makes this process's share of a batch. It can be indexed, as a DataLoader requires."""
+
     split: Split
     distortion: Distortion | None
     rank: int
     ranks: int
 
-    def __getitem__(self, job: tuple[Tensor | np.ndarray, tuple[int, ...] | None]) -> Batch:
-        rows, seed = torch.as_tensor(job[0]), job[1]
+    def __getitem__(self, request: tuple[Tensor | np.ndarray, Seed]) -> Batch:
+        rows, seed = torch.as_tensor(request[0]), request[1]
+        mine: slice | Tensor
         if self.ranks == 1:
             mine = slice(None)
             x, *others, y = self.split.take(rows)
-        else:  # where the batch runs short, a process repeats examples, and those do not count
-            places = torch.arange(
-                self.rank, max(len(rows), 2 * self.ranks), self.ranks, device=rows.device
-            )
-            mine = places % len(rows)  # type: ignore[assignment]
+        else:
+            # Every process takes at least two examples. If the batch is too short for that, some
+            # are repeated, and the targets of the repeats are masked so that they do not count.
+            count = max(len(rows), 2 * self.ranks)
+            places = torch.arange(self.rank, count, self.ranks, device=rows.device)
+            mine = places % len(rows)
             x, *others, y = self.split.take(rows[mine])
             y = masked(y, places >= len(rows))
         if self.distortion and seed:

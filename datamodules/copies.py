@@ -1,4 +1,7 @@
-"""Examples with the same inputs. A model that has seen an example's copy is not tested by it."""
+"""Finds examples that have the same inputs, so that they can be kept in the same split.
+
+An example is no test of a model that has trained on a copy of it.
+"""
 
 from collections.abc import Callable, Iterable
 from hashlib import blake2b
@@ -9,14 +12,23 @@ import numpy as np
 from handgrad.inputs.tables.roles import Roles
 
 FEWEST_DIFFERENT = 30
-MOST_SAMPLED, MOST_FEATURES = 2000, 500
-BY_CHANCE = 20  # rows repeat by nature up to this many times as often as independent columns would
-MEASURED = 20  # a feature with this many different fractions is a measurement
+MOST_SAMPLED = 2000
+MOST_FEATURES = 500
+# Repeats count as natural if they are at most this many times as common as they would be
+# if the columns were independent.
+BY_CHANCE = 20
+# A feature with this many different values that are not whole numbers is a measurement.
+MEASURED = 20
 
 
 class Inputs(NamedTuple):
-    hashes: np.ndarray  # one for each example
-    features: Callable[[np.ndarray], np.ndarray] | None  # of some rows; None for sentences
+    """A hash of each example's inputs, and a function that gives the features of chosen rows.
+
+    `features` is None if the examples have sentences.
+    """
+
+    hashes: np.ndarray
+    features: Callable[[np.ndarray], np.ndarray] | None
 
     @staticmethod
     def of_columns(roles: Roles) -> "Inputs":
@@ -25,7 +37,8 @@ class Inputs(NamedTuple):
         hashes = np.zeros(len(columns[0]), np.uint64)
         for values in columns:
             hashes ^= values.view(np.uint64)
-            hashes ^= hashes >> np.uint64(32)  # a product spreads a bit upwards only
+            # A product carries each bit only upwards, so the shifts mix the high bits back down.
+            hashes ^= hashes >> np.uint64(32)
             hashes *= np.uint64(0x9E3779B97F4A7C15)
             hashes ^= hashes >> np.uint64(29)
 
@@ -49,9 +62,10 @@ class Inputs(NamedTuple):
         return Inputs(np.frombuffer(digests, np.uint64), features)
 
     def originals(self, rows: np.ndarray, notes: list[str]) -> np.ndarray:
-        """For each of the rows, the first that it is a copy of, or else itself."""
+        """For each of the rows, the first row that has the same inputs, which may be itself."""
         hashes = self.hashes[rows]
-        if np.diff(np.sort(hashes)).all():
+        all_different = np.diff(np.sort(hashes)).all()
+        if all_different:
             return rows
         _, first, places = np.unique(hashes, return_index=True, return_inverse=True)
         copies = len(rows) - len(first)
@@ -62,11 +76,12 @@ class Inputs(NamedTuple):
             )
             return rows
         notes.append(
-            f"{copies:,} examples repeat another's inputs, and stay in the same part as it"
+            f"{copies:,} examples repeat another's inputs, and stay in the same split as it"
         )
         return rows[first[places]]
 
     def _are_coarse(self, rows: np.ndarray) -> bool:
+        """Whether the features take so few values that examples would repeat by chance."""
         if self.features is None:
             return False
         sample = np.random.default_rng(0).permutation(rows)[:MOST_SAMPLED]
@@ -78,7 +93,7 @@ class Inputs(NamedTuple):
 
 
 def shared_with_training(train: np.ndarray, held: np.ndarray, name: str) -> list[str]:
-    """A note, if the hashes of a part that the user supplied also occur in training."""
+    """Return a note if a split that the user supplied has examples that are also in training."""
     count = np.isin(held, train).sum()
     if not count:
         return []
@@ -87,6 +102,6 @@ def shared_with_training(train: np.ndarray, held: np.ndarray, name: str) -> list
 
 
 def _chance_of_a_match(values: np.ndarray) -> float:
-    """That two of the values, drawn at random, are equal."""
+    """The probability that two of the values, drawn at random, are equal."""
     shares = np.unique(values, return_counts=True)[1] / len(values)
     return float((shares**2).sum())

@@ -16,6 +16,7 @@ def digits(**options: Any) -> TensorData:
 
     bunch = load_digits()
     x, y = torch.from_numpy(bunch.images)[:, None].byte(), torch.from_numpy(bunch.target)
-    splits = hold_out(np.arange(len(x)), 0.2, 0, "test_fraction")  # no setting moves the test set
+    # The fraction and the seed are fixed, so that no setting changes the test set.
+    splits = hold_out(np.arange(len(x)), fraction=0.2, seed=0, key="test_fraction")
     train, test = (Examples(x[rows], y[rows]) for rows in splits)
     return TensorData(train, test, list("0123456789"), white=16, **options)

@@ -19,24 +19,30 @@ def adding(steps: int = 100, examples: int = 20_000, **options: Any) -> TensorDa
     One mark is in each half. Always answering 1 gives a squared error of 1/6.
     """
     require_positive(**{"data.steps - 1": steps - 1})
-    count, random = _count(examples, 2 * steps), torch.Generator().manual_seed(0)
+    count = _count(examples, 2 * steps)
+    random = torch.Generator().manual_seed(0)
     x = torch.zeros(count, steps, 2)
     x[:, :, 0] = torch.rand(count, steps, generator=random)
-    for half in ((0, steps // 2), (steps // 2, steps)):
-        x[torch.arange(count), torch.randint(*half, (count,), generator=random), 1] = 1
+    for start, end in ((0, steps // 2), (steps // 2, steps)):
+        marked = torch.randint(start, end, (count,), generator=random)
+        x[torch.arange(count), marked, 1] = 1
     y = x.prod(dim=2).sum(dim=1, keepdim=True)
-    return TensorData(*_split(x, y), **options)
+    return TensorData(*_train_and_test(x, y), **options)
 
 
 @DATA.register("copy")
 def copy(
-    length: int = 3, distance: int = 20, symbols: int = 8, noise: bool = False,
-    examples: int = 20_000, **options: Any,
-) -> TensorData:  # fmt: skip
-    """`length` marked symbols, `distance` blank steps, then steps that ask for them in turn.
+    length: int = 3,
+    distance: int = 20,
+    symbols: int = 8,
+    noise: bool = False,
+    examples: int = 20_000,
+    **options: Any,
+) -> TensorData:
+    """Show `length` marked symbols, wait `distance` blank steps, and ask for the symbols in turn.
 
-    A step has a one-hot symbol, a mark, and a flag that asks. With `noise`, unmarked symbols take
-    the place of the blanks. Only the answers are scored.
+    Each step has a one-hot symbol, a mark, and a flag that asks for an answer. With `noise`,
+    unmarked symbols take the place of the blanks. Only the answers are scored.
     """
     require_positive(
         **{
@@ -46,17 +52,21 @@ def copy(
         }
     )
     steps = 2 * length + distance
-    count, random = _count(examples, steps * (symbols + 2)), torch.Generator().manual_seed(0)
-    shown = torch.randint(symbols, (count, length + distance * noise), generator=random)
+    count = _count(examples, steps * (symbols + 2))
+    random = torch.Generator().manual_seed(0)
+    steps_with_symbols = length + distance if noise else length
+    shown = torch.randint(symbols, (count, steps_with_symbols), generator=random)
     x = torch.zeros(count, steps, symbols + 2, dtype=torch.uint8)
-    x[:, : shown.shape[1]].scatter_(2, shown[:, :, None], 1)
-    x[:, :length, -2] = x[:, -length:, -1] = 1
-    y = torch.full((count, steps), -1)
+    x[:, :steps_with_symbols].scatter_(2, shown[:, :, None], 1)
+    x[:, :length, -2] = 1  # the mark
+    x[:, -length:, -1] = 1  # the flag that asks
+    y = torch.full((count, steps), -1)  # a target of −1 is not scored
     y[:, -length:] = shown[:, :length]
-    return TensorData(*_split(x, y), [str(symbol) for symbol in range(symbols)], **options)
+    return TensorData(*_train_and_test(x, y), [str(symbol) for symbol in range(symbols)], **options)
 
 
 def _count(examples: int, numbers_each: int) -> int:
+    """The number of examples to make, with the test set. Refuses a data set that is too large."""
     require_positive(**{"data.examples": examples})
     if (total := (examples + TEST_EXAMPLES) * numbers_each) > MOST_NUMBERS:
         raise UserError(
@@ -66,7 +76,7 @@ def _count(examples: int, numbers_each: int) -> int:
     return examples + TEST_EXAMPLES
 
 
-def _split(x: torch.Tensor, y: torch.Tensor) -> tuple[Examples, Examples]:
-    return Examples(x[TEST_EXAMPLES:], y[TEST_EXAMPLES:]), Examples(
-        x[:TEST_EXAMPLES], y[:TEST_EXAMPLES]
-    )
+def _train_and_test(x: torch.Tensor, y: torch.Tensor) -> tuple[Examples, Examples]:
+    train = Examples(x[TEST_EXAMPLES:], y[TEST_EXAMPLES:])
+    test = Examples(x[:TEST_EXAMPLES], y[:TEST_EXAMPLES])
+    return train, test

@@ -23,10 +23,18 @@ FILES = (
 CLASSES = {
     "MNIST": list("0123456789"),
     "FashionMNIST": [
-        "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat",
-        "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot",
+        "T-shirt/top",
+        "Trouser",
+        "Pullover",
+        "Dress",
+        "Coat",
+        "Sandal",
+        "Shirt",
+        "Sneaker",
+        "Bag",
+        "Ankle boot",
     ],
-}  # fmt: skip
+}
 
 
 def load(name: str, root: str | None = None, **options: Any) -> TensorData:
@@ -46,8 +54,8 @@ def download(name: str, folder: Path) -> None:
     from torchvision import datasets
 
     print(f"Downloading {name} to {folder}", file=sys.stderr)
-    patience = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(patience or 30)  # torchvision would wait for ever
+    old_timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(old_timeout or 30)  # torchvision would wait for ever
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=folder) as scratch:
@@ -61,13 +69,14 @@ def download(name: str, folder: Path) -> None:
             "folder with its four idx files"
         ) from error
     finally:
-        socket.setdefaulttimeout(patience)
+        socket.setdefaulttimeout(old_timeout)
 
 
 def _locate(folder: Path, name: str, file: str) -> Path:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder: set data.root to the one with {name}'s files")
-    for place in (folder, folder / "raw", folder / name / "raw"):  # the last two are torchvision's
+    # The last two places are where torchvision puts the files.
+    for place in (folder, folder / "raw", folder / name / "raw"):
         if path := idx.find(place, file):
             return path
     raise UserError(

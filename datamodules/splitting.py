@@ -21,9 +21,10 @@ class Shares(Keys):
 def hold_out(
     rows: np.ndarray, fraction: float, seed: int, key: str, classes: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Most of the rows, and a random `fraction` of them.
+    """Return the rows that remain, and a random `fraction` of the rows that is held out.
 
-    With the `classes` of all examples, each gives the same share, and keeps one example at least.
+    If `classes` gives every example's class, each class gives up the same share of its rows, and
+    keeps at least one. `key` is the setting that an error names.
     """
     count = max(1, round(fraction * len(rows))) if 0 < fraction < 1 else 0
     if not 0 < count < len(rows) - 1:
@@ -36,17 +37,30 @@ def hold_out(
     random = np.random.default_rng(seed)
     rows = rows[random.permutation(len(rows))]
     if classes is not None:
-        codes = classes[rows].astype(np.int16)  # NumPy sorts these in one pass
-        rows, sizes = rows[np.argsort(codes, kind="stable")], np.bincount(codes)
-        sizes = sizes[sizes > 0]
-        first = sizes.cumsum() - sizes
-        rank = np.arange(len(rows)) - np.repeat(first, sizes) + 1  # within its class
-        size = np.repeat(sizes, sizes)
-        turn = np.where(
-            rank == size, 2, (rank - np.repeat(random.random(len(sizes)), sizes)) / size
-        )
-        rows = rows[np.argsort(turn, kind="stable")]  # each class is a sorted run, so this is quick
+        rows = _interleave_classes(rows, classes, random)
     return rows[count:], rows[:count]
+
+
+def _interleave_classes(
+    rows: np.ndarray, classes: np.ndarray, random: np.random.Generator
+) -> np.ndarray:
+    """Order the rows so that any first stretch of them holds the same share of every class."""
+    codes = classes[rows].astype(np.int16)  # NumPy sorts 16-bit integers in linear time
+    rows = rows[np.argsort(codes, kind="stable")]
+    sizes = np.bincount(codes)
+    sizes = sizes[sizes > 0]
+    starts = sizes.cumsum() - sizes
+
+    # For each row: its place within its class, counted from 1, and the size of that class.
+    place = np.arange(len(rows)) - np.repeat(starts, sizes) + 1
+    size = np.repeat(sizes, sizes)
+    # A class's rows take their turns at even intervals from 0 to 1, after a random offset.
+    offset = np.repeat(random.random(len(sizes)), sizes)
+    turn = (place - offset) / size
+    # The last row of each class goes after all the others, so that the class keeps it.
+    turn[place == size] = 2
+    # Each class is already in order, which makes a stable sort quick.
+    return rows[np.argsort(turn, kind="stable")]
 
 
 def three_ways(
@@ -59,7 +73,11 @@ def three_ways(
     test: np.ndarray | None = None,
     val: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
-    """`test` and `val` are the user's own. Copies stay together, and no seed moves the test set."""
+    """Divide the rows into the training, validation and test splits.
+
+    `test` and `val` are given if the user supplied those splits. Copies of an example stay in the
+    same split. The test set does not depend on any seed that the user can set.
+    """
     if len(rows) < FEWEST:
         raise UserError(f"{source} has {len(rows)} examples, and training needs {FEWEST} or more")
     if test is not None and val is not None:
@@ -78,8 +96,9 @@ def three_ways(
         rest, held = hold_out(rest, shares.test_fraction, 0, "test_fraction", classes)
         test = with_copies(held)
         if classes is not None:
-            everywhere, tested = (np.count_nonzero(np.bincount(classes[r])) for r in (rows, held))
-            if absent := everywhere - tested:
+            all_classes = np.count_nonzero(np.bincount(classes[rows]))
+            tested_classes = np.count_nonzero(np.bincount(classes[held]))
+            if absent := all_classes - tested_classes:
                 notes.append(f"{absent} of the classes have too few examples to be in the test set")
     if val is None:
         rest, held = hold_out(rest, shares.val_fraction, shares.split_seed, "val_fraction", classes)
@@ -88,7 +107,10 @@ def three_ways(
 
 
 def in_time(count: int, test_fraction: float, val_fraction: float) -> tuple[int, int]:
-    """Where validation starts, and where the test does. Both are shares of the whole."""
+    """For `count` steps in order of time, return the first of validation and the first of the test.
+
+    Both fractions are shares of all the steps.
+    """
     if not (test_fraction > 0 and val_fraction > 0 and test_fraction + val_fraction < 1):
         raise UserError(
             "data.val_fraction and data.test_fraction must be above 0, and sum to less than 1"

@@ -16,14 +16,20 @@ from handgrad.inputs.targets import Classes, Values
 
 
 class Examples(NamedTuple):
-    x: Tensor  # (examples, *shape of one)
-    y: Tensor  # (examples,) class numbers, or (examples, targets) values; or those for each step
+    """`x` is (examples, *shape of one).
+
+    `y` holds class numbers, (examples,), or values, (examples, targets). If every step of a
+    sequence has a target, `y` has a dimension for the steps after the one for the examples.
+    """
+
+    x: Tensor
+    y: Tensor
 
 
 class TensorData(Data):
-    """Holds out validation examples from `train`, and normalises x by what remains of it.
+    """Holds out validation examples from `train`, and normalises x by the examples that remain.
 
-    With `classes`, the names of the labels, the task is classification; without, regression.
+    `classes` names the labels of a classification task. Without it, the task is regression.
     `white` is a white pixel's value, if the examples are pictures.
     """
 
@@ -50,12 +56,10 @@ class TensorData(Data):
         preparation = ArrayPreparation(
             list(train.x.shape[1:]), scaler, targets, False, every_step, white
         )
-        known, unknown = (
-            Dense(rows=torch.arange(len(x)), x=x, y=y, scale=scaler) for x, y in (train, test)
-        )
+        train_and_val = Dense(rows=torch.arange(len(train.x)), x=train.x, y=train.y, scale=scaler)
         splits: dict[str, Split] = {
-            "train": known.only(rest),
-            "val": known.only(held),
-            "test": unknown,
+            "train": train_and_val.only(rest),
+            "val": train_and_val.only(held),
+            "test": Dense(rows=torch.arange(len(test.x)), x=test.x, y=test.y, scale=scaler),
         }
         super().__init__(splits, preparation, **options)

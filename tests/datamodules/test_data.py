@@ -27,14 +27,14 @@ def save(folder, files):
 
 
 def test_validation_comes_from_training_and_normalisation_from_what_remains():
-    x = torch.arange(100.0).view(100, 1, 1, 1).expand(100, 2, 3, 3) * torch.tensor([1, 0]).view(
-        2, 1, 1
-    )
+    # The first channel holds the example's number, and the second is constant.
+    x = torch.zeros(100, 2, 3, 3)
+    x[:, 0] = torch.arange(100.0).view(100, 1, 1)
     data = TensorData(
         Examples(x, torch.arange(100)), Examples(x + 1e6, torch.arange(100)), "a" * 100
     )
     train, val = (
-        Examples(*part.take(part.rows)) for part in map(data.splits.get, ("train", "val"))
+        Examples(*split.take(split.rows)) for split in map(data.splits.get, ("train", "val"))
     )
     assert sorted([*train.y.tolist(), *val.y.tolist()]) == list(range(100))
     assert len(val.y) == 10

@@ -20,16 +20,16 @@ def test_copy(noise):
     test = DATA.build("copy", length=2, distance=5, noise=noise, examples=50).splits["test"]
     assert torch.equal(test.y[:, -2:], test.x[:, :2, :8].argmax(2))
     assert (test.y[:, :-2] == -1).all()
-    assert test.x[:, 2:7].sum() == noise * 5 * len(test)
+    assert test.x[:, 2:7].sum() == (5 * len(test) if noise else 0)
     assert not test.x[:, -2:, :8].any()
 
 
 def sentences(data, name):
     x, lengths, y = data.splits[name].take(data.splits[name].rows)
     words = np.array(["", *data.preparation.vocabulary.tokens])
-    return [
-        tuple(words[row[:length]]) for row, length in zip(x, lengths, strict=True)
-    ], y.numpy() == 0
+    texts = [tuple(words[row[:length]]) for row, length in zip(x, lengths, strict=True)]
+    plural = y.numpy() == 0
+    return texts, plural
 
 
 def test_agreement_has_no_shortcut():

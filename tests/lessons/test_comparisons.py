@@ -135,8 +135,8 @@ def test_regularisation(compare):
     assert table["train/loss"].drop("neither").min() > 10 * table.loc["neither", "train/loss"]
 
     # The printed losses come from different epochs, so the gap is measured on the saved models.
-    parts = DATA.build("digits", val_fraction=0.9).parts
-    train, test = (parts[name].take(parts[name].rows) for name in ("train", "test"))
+    splits = DATA.build("digits", val_fraction=0.9).splits
+    train, test = (splits[name].take(splits[name].rows) for name in ("train", "test"))
 
     def gap(variant):
         """Between the last epoch's test and training losses, both without dropout."""
