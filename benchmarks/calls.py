@@ -1,4 +1,4 @@
-"""The public Python calls, on small and large inputs, beside any plain PyTorch way."""
+"""The public Python calls, on small and large inputs, beside plain PyTorch where it can."""
 
 import io
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from handgrad.benchmarks.commands import Timing
+from handgrad.benchmarks.commands import Measurement
 from handgrad.benchmarks.measure import Work, interleaved
 from handgrad.conf.schema import Config, TrainerConfig
 from handgrad.gradients import clip_by_norm_
@@ -23,10 +23,13 @@ from handgrad.storage.trained import load
 from handgrad.training.run import Run
 
 
-def _timed(what: str, *calls: Work) -> Timing:
-    """handgrad's call, and any plain one."""
-    works = dict(zip(("ours", "plain"), calls, strict=False))
-    return Timing(what, *interleaved(works, torch.device("cpu"), seconds=0.4).values())
+def _timed(what: str, ours: Work, plain: Work | None = None) -> Measurement:
+    """Time handgrad's call, in turns with the plain PyTorch way if there is one."""
+    works = {"ours": ours}
+    if plain is not None:
+        works["plain"] = plain
+    times = interleaved(works, torch.device("cpu"), seconds=0.4)
+    return Measurement(what, times["ours"], times.get("plain"))
 
 
 def _there_and_back(model: nn.Module) -> None:
@@ -44,16 +47,17 @@ def _traced(lstm: LSTM, x: Tensor) -> Any:
 
 
 def _retained(cell: nn.LSTMCell, x: Tensor) -> Any:
-    """The plain way to the same gradients: a loop that keeps each state's."""
+    """The plain way to get what `trace` gives: loop over a cell, and keep every state."""
     states: list[Any] = [None]
     for x_t in x:
         states.append(cell(x_t, states[-1]))
     return torch.autograd.grad(states[-1][0].sum(), [s for state in states[1:] for s in state])
 
 
-def time_calls() -> Iterator[Timing]:
+def time_calls() -> Iterator[Measurement]:
     for steps, batch, hidden in ((20, 4, 16), (300, 32, 200)):
-        x, lstm, cell = torch.randn(steps, batch, 10), LSTM(10, hidden), nn.LSTMCell(10, hidden)
+        x = torch.randn(steps, batch, 10)
+        lstm, cell = LSTM(10, hidden), nn.LSTMCell(10, hidden)
         size = f"{steps} steps of {hidden} units"
         yield _timed(f"trace, {size}", partial(_traced, lstm, x), partial(_retained, cell, x))
     for count in (1, 200):
@@ -67,12 +71,14 @@ def time_calls() -> Iterator[Timing]:
             yield _timed(what, partial(_step, model, x), partial(_step, twin, x))
     yield _timed("receptive_field", partial(receptive_field, LeNet()))
     for width in (32, 2000):
-        _step(model := MLP(width, [width] * 4, 1), torch.randn(2, width))
-        clips = (
-            partial(clip, list(model.parameters()), 1)
-            for clip in (clip_by_norm_, nn.utils.clip_grad_norm_)
+        model = MLP(width, [width] * 4, 1)
+        _step(model, torch.randn(2, width))
+        parameters = list(model.parameters())
+        yield _timed(
+            f"clip_by_norm_, 4 layers of {width}",
+            partial(clip_by_norm_, parameters, 1),
+            partial(nn.utils.clip_grad_norm_, parameters, 1),
         )
-        yield _timed(f"clip_by_norm_, 4 layers of {width}", *clips)
     with TemporaryDirectory() as folder:
         model_settings = {"name": "lstm", "hidden_size": 64}
         config = Config(

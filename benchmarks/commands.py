@@ -1,4 +1,4 @@
-"""Each command from start to exit, on small and large inputs, beside any plain script."""
+"""Each command from start to exit, on small and large inputs, beside a plain script if any."""
 
 import subprocess
 import sys
@@ -45,13 +45,17 @@ LONG = "train model=rnn data=adding data.steps=2 data.batch_size=1 data.val_frac
 
 
 @dataclass
-class Timing:
+class Measurement:
+    """How long handgrad took, and how long the plain way took if there is one."""
+
     what: str
     seconds: float
     plain_seconds: float | None = None
 
 
 def _python(folder: Path, code: str, *words: object, status: int = 0) -> Callable[[], float]:
+    """Return a function that runs `code` in a new process, and gives the seconds that it took."""
+
     def seconds() -> float:
         started = perf_counter()
         command = [sys.executable, "-c", code, *map(str, words)]
@@ -66,35 +70,42 @@ def _python(folder: Path, code: str, *words: object, status: int = 0) -> Callabl
 
 
 def _write_inputs(folder: Path, scale: float) -> tuple[int, int]:
-    """Returns the large table's rows and the large text's characters."""
-    random, rows, letters = np.random.default_rng(0), int(300_000 * scale), int(10**8 * scale)
+    """Write two tables and two texts. Return the large table's rows and the large text's length."""
+    random = np.random.default_rng(0)
+    rows, letters = int(300_000 * scale), int(10**8 * scale)
     frame = pd.DataFrame(random.normal(size=(rows, 12)).round(4)).add_prefix("x")
     frame["label"] = np.where(frame["x0"] > 0, "yes", "no")
     frame.to_csv(folder / "large.csv", index=False)
     frame[:300].to_csv(folder / "small.csv", index=False)
-    text = random.choice(
-        np.frombuffer(b"abcdefghijklmnopqrstuvwxyz  \n", np.uint8), letters
-    ).tobytes()
+    alphabet = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz  \n", np.uint8)
+    text = random.choice(alphabet, letters).tobytes()
     (folder / "large.txt").write_bytes(text)
     (folder / "small.txt").write_bytes(text[:50_000])
     return rows, letters
 
 
-def time_commands(rounds: int, scale: float) -> Iterator[Timing]:
-    """Medians, with a plain script's runs in between. `scale` shrinks or grows the large inputs."""
+def time_commands(rounds: int, scale: float) -> Iterator[Measurement]:
+    """Each command's median time over `rounds` runs. `scale` multiplies the large inputs' size."""
     with TemporaryDirectory() as name:
         folder = Path(name)
         rows, letters = _write_inputs(folder, scale)
         tokens, steps = int(30_000 * scale), int(100_000 * scale)
 
         def timed(
-            what: str, line: str, *plain: object, status: int = 0, once: bool = False
-        ) -> Timing:
+            what: str,
+            line: str,
+            plain: Callable[[], float] | None = None,
+            status: int = 0,
+            once: bool = False,
+        ) -> Measurement:
+            """Time the command `line`, in turns with the `plain` script if there is one."""
             ours = _python(folder, HANDGRAD, *line.split(), status=status)
-            theirs = _python(folder, *plain) if plain else lambda: 0.0  # type: ignore[arg-type]
-            pairs = [(ours(), theirs()) for _ in range(1 if once else rounds)]
-            seconds, plain_seconds = map(median, zip(*pairs, strict=True))
-            return Timing(what, seconds, plain_seconds or None)
+            times, plain_times = [], []
+            for _ in range(1 if once else rounds):
+                times.append(ours())
+                if plain:
+                    plain_times.append(plain())
+            return Measurement(what, median(times), median(plain_times) if plain else None)
 
         yield timed("--help", "--help")
         yield timed("list", "list")
@@ -102,7 +113,7 @@ def time_commands(rounds: int, scale: float) -> Iterator[Timing]:
         added = (
             float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(rounds)
         )
-        yield Timing("import handgrad.models, after torch", median(added))
+        yield Measurement("import handgrad.models, after torch", median(added))
         yield timed("compare lstm", "compare lstm")
         yield timed(
             "compare lstm, 500 steps of 128 units", "compare lstm --steps 500 --hidden-size 128"
@@ -123,10 +134,13 @@ def time_commands(rounds: int, scale: float) -> Iterator[Timing]:
         yield timed("export, an LSTM", "export text")
         for file, count in (("small.csv", 300), ("large.csv", rows)):
             yield timed(f"evaluate, {count:,} rows", f"evaluate table {file}")
-            yield timed(f"predict, {count:,} rows", f"predict table {file}", PREDICT, file)
+            script = _python(folder, PREDICT, file)
+            yield timed(f"predict, {count:,} rows", f"predict table {file}", script)
         for count in (500, tokens):
-            yield timed(f"sample, {count:,} tokens", f"sample text --length {count}", SAMPLE, count)
+            script = _python(folder, SAMPLE, count)
+            yield timed(f"sample, {count:,} tokens", f"sample text --length {count}", script)
         yield timed("report, 1,271 steps", "report digits")
-        long = f"{LONG} data.examples={round(steps / 10 / 0.99)} trainer.max_epochs=10 run_dir=long"
+        examples = round(steps / 10 / 0.99)  # there are ten epochs, and 1% is held out
+        long = f"{LONG} data.examples={examples} trainer.max_epochs=10 run_dir=long"
         yield timed(f"train, {steps:,} tiny steps", long, once=True)
         yield timed(f"report, {steps:,} steps", "report long")

@@ -22,7 +22,10 @@ Work = Callable[[], object]
 def interleaved(
     works: Mapping[str, Work], device: torch.device, seconds: float
 ) -> dict[str, float]:
-    """Each work's median time. They take turns, so that drift in the machine hits all alike."""
+    """The median time of each function, over at least five rounds and at least `seconds` in all.
+
+    The functions take turns, so that a change in the machine's speed affects them all alike.
+    """
     times: dict[str, list[float]] = {name: [] for name in works}
     for work in works.values():
         work()  # compiles, and warms the allocator
@@ -44,7 +47,7 @@ def _wait_for(device: torch.device) -> None:
 
 
 def peak_bytes(work: Work, device: torch.device) -> int:
-    """The most that `work` holds at once through torch's allocator, which oneDNN uses too."""
+    """The most memory that `work` holds at once through torch's allocator, which oneDNN uses."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -63,28 +66,32 @@ def peak_bytes(work: Work, device: torch.device) -> int:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The best rate of a large matrix product: torch's or, on a CPU, one that stays in cache."""
+    """The most floating-point operations a second that a large matrix product reaches.
+
+    That is torch's product or, on a CPU, handgrad's own on data that stays in the cache.
+    """
     size = 1024 if device.type == "cpu" else 8192
     a = torch.randn(size, size, device=device, dtype=dtype)
-    rates = [2 * size**3 / interleaved({"": lambda: a @ a}, device, 0.3)[""]]
+    times = interleaved({"product": lambda: a @ a}, device, seconds=0.3)
+    rates = [2 * size**3 / times["product"]]
     if device.type == "cpu":
         rates += [_cached_product_rate(max(32, 8 * dtype.itemsize)) for _ in range(10)]
     return max(rates)
 
 
 def _cached_product_rate(bits: int) -> float:
-    """Strides of 0 make handgrad's product kernel reuse the same few numbers."""
+    """The rate of handgrad's product kernel, when strides of 0 make it reuse a few numbers."""
     product = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 14)(matrices.kernels(bits).product)
-    rows, depth, columns = (
-        40_000 * machine.TILE_ROWS,
-        128,
-        machine.TILE_VECTORS * machine.VECTOR_BITS // bits,
-    )
+    rows = 40_000 * machine.TILE_ROWS
+    depth = 128
+    columns = machine.TILE_VECTORS * machine.VECTOR_BITS // bits
 
     def run(_: int) -> None:
         space = torch.ones(2 * depth * columns, dtype=getattr(torch, f"float{bits}"))
-        b = space.data_ptr() * 8 // bits
-        product(b + depth * columns, 0, 0, 0, b, 0, 1, b, columns, 0, rows, columns, depth, 0)
+        # The kernel computes c = a b. It counts addresses in numbers, not in bytes.
+        a = b = space.data_ptr() * 8 // bits
+        c = b + depth * columns
+        product(c, 0, 0, 0, a, 0, 1, b, columns, 0, rows, columns, depth, 0)
 
     threads = torch.get_num_threads()
     with ThreadPoolExecutor(threads) as pool:
@@ -96,11 +103,14 @@ def _cached_product_rate(bits: int) -> float:
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    name = next(
-        (line.partition(": ")[2] for line in lines if line.startswith("model name")),
-        platform.processor(),
-    )
     cores = f"{torch.get_num_threads()} threads, {machine.VECTOR_BITS}-bit vectors"
-    return f"{name}, {cores}, torch {torch.__version__}"
+    return f"{_processor_name()}, {cores}, torch {torch.__version__}"
+
+
+def _processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    if info.exists():
+        for line in info.read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(": ")[2]
+    return platform.processor()

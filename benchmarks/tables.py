@@ -25,13 +25,13 @@ def read(path):
     table = read_table(path, FileFormat(), Expected("label", labels=["label"]))
     return [c.labels if c.kind == "text" else c.quantities for c in table.columns]
 
-def memory(field):  # only Linux tells
+def memory(field):  # in megabytes; only Linux reports it
     status = Path("/proc/self/status")
     found = status.exists() and re.search(field + r":\\s*(\\d+)", status.read_text())
     return int(found[1]) / 1000 if found else 0
 
 work = {"pandas": pandas.read_csv, "read": read, "prepare": lambda path: load(path, "label")}
-gc.freeze()  # or one of them would pay for collecting torch's objects
+gc.freeze()  # or the work might pay for a garbage collection of torch's objects
 before, started = memory("VmRSS"), time.perf_counter()
 work[sys.argv[1]](sys.argv[2])
 print(json.dumps([time.perf_counter() - started, memory("VmHWM") - before]))
@@ -40,7 +40,7 @@ WAYS = ("pandas", "read", "prepare")
 
 
 def _tables(scale: float) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Each is about 100 MB at scale 1."""
+    """Three tables with their names. At scale 1, each makes a file of about 100 MB."""
     random = np.random.default_rng(0)
 
     def numbers(rows: int, columns: int) -> pd.DataFrame:
@@ -48,7 +48,8 @@ def _tables(scale: float) -> Iterator[tuple[str, pd.DataFrame]]:
         return frame.assign(label=random.choice(["yes", "no"], rows))
 
     yield "12 columns of numbers", numbers(int(1_080_000 * scale), 12)
-    mixed = numbers(rows := int(1_300_000 * scale), 5)
+    rows = int(1_300_000 * scale)
+    mixed = numbers(rows, 5)
     mixed.loc[::50, "x0"] = np.nan
     mixed["count"] = random.integers(1000, size=rows)
     mixed["city"] = random.choice([f"Town {n}, North" for n in range(40)], rows)
@@ -58,7 +59,10 @@ def _tables(scale: float) -> Iterator[tuple[str, pd.DataFrame]]:
 
 
 def time_tables(rounds: int, scale: float) -> Iterator[dict[str, Any]]:
-    """Median seconds and added megabytes. `prepare` also splits, fits and scales."""
+    """For each table and each way to read it, the median seconds and the megabytes added.
+
+    The way called `prepare` also splits the rows, and fits and applies the scaling.
+    """
     with TemporaryDirectory() as folder:
         path = Path(folder, "table.csv")
         for name, frame in _tables(scale):
@@ -70,5 +74,6 @@ def time_tables(rounds: int, scale: float) -> Iterator[dict[str, Any]]:
                     measured[way].append(json.loads(output))
             result = {"table": name, "file MB": path.stat().st_size / 1e6}
             for way, pairs in measured.items():
-                result[f"{way} s"], result[f"{way} MB"] = map(median, zip(*pairs, strict=True))
+                result[f"{way} s"] = median(seconds for seconds, _ in pairs)
+                result[f"{way} MB"] = median(megabytes for _, megabytes in pairs)
             yield result

@@ -33,7 +33,9 @@ MODELS: dict[str, dict[str, Any]] = {
 
 def _plain_model(name: str) -> nn.Module:
     def dense(*widths: int) -> list[nn.Module]:
-        hidden = [m for a, b in pairwise(widths[:-1]) for m in (nn.Linear(a, b), nn.ReLU())]
+        hidden: list[nn.Module] = []
+        for inputs, outputs in pairwise(widths[:-1]):
+            hidden += [nn.Linear(inputs, outputs), nn.ReLU()]
         return [nn.Flatten(), *hidden, nn.Linear(widths[-2], widths[-1])]
 
     if name == "lstm":
@@ -41,13 +43,12 @@ def _plain_model(name: str) -> nn.Module:
     if name == "mlp":
         return nn.Sequential(*dense(784, 256, 128, 10))
     first = [nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)]
-    return nn.Sequential(
-        *first, nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), *dense(400, 120, 84, 10)
-    )
+    second = [nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(*first, *second, *dense(400, 120, 84, 10))
 
 
 class _UsualModule(LightningModule):
-    """`grad_norm` at every step, and `add_histogram` of the gradients at every tenth."""
+    """Logs `grad_norm` at every step, and histograms of the gradients at every tenth."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -64,8 +65,9 @@ class _UsualModule(LightningModule):
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         self.log_dict(grad_norm(self.model, 2))
         if self.global_step % 10 == 0:
+            logger: Any = self.logger
             for name, parameter in self.model.named_parameters():
-                self.logger.experiment.add_histogram(name, parameter.grad, self.global_step)  # type: ignore[union-attr]
+                logger.experiment.add_histogram(name, parameter.grad, self.global_step)
 
     def configure_optimizers(self) -> Any:
         return torch.optim.Adam(self.parameters())
@@ -108,12 +110,13 @@ def _handgrad_seconds(run: Run) -> float:
 
 
 def _usual_seconds(name: str, run: Run) -> float:
-    """On the same training and validation images as `run`."""
+    """Time the usual script on the same training and validation images as `run`."""
     loaders = []
     for split in ("train", "val"):
         examples: Any = run.data.splits[split]
         images, y = examples.x[examples.rows, 0].cpu(), examples.y[examples.rows].cpu()
         loaders.append(DataLoader(_UsualDataset(images, y), BATCH, shuffle=split == "train"))
+    stopwatch = Stopwatch()
     with TemporaryDirectory() as folder:
         trainer = Trainer(
             accelerator=run.accelerator,
@@ -123,7 +126,7 @@ def _usual_seconds(name: str, run: Run) -> float:
             enable_progress_bar=False,
             enable_model_summary=False,
             num_sanity_val_steps=0,
-            callbacks=[stopwatch := Stopwatch()],
+            callbacks=[stopwatch],
         )
         trainer.fit(_UsualModule(_plain_model(name)), loaders[0], loaders[1])
         return stopwatch.seconds
@@ -132,18 +135,21 @@ def _usual_seconds(name: str, run: Run) -> float:
 def time_epoch(
     name: str, root: str | None, device: torch.device, rounds: int, epochs: int
 ) -> dict[str, Any]:
-    """Median seconds for an epoch with its validation and checkpoints, in turns.
+    """The median seconds of an epoch, with its validation and checkpoints.
 
-    handgrad's runs have `epochs` epochs. The usual script's all cost the same, so it runs one.
+    Three runs take turns: handgrad with gradient tracking, handgrad without it, and the usual
+    script. handgrad's runs last `epochs` epochs. The usual script runs only one, because all of its
+    epochs cost the same.
     """
     model = {"name": name, **MODELS[name]}
     times: dict[str, list[float]] = {"handgrad": [], "untracked": [], "usual": []}
     for _ in range(rounds):
-        times["handgrad"].append(_handgrad_seconds(run := _run(model, root, device, True, epochs)))
-        times["untracked"].append(_handgrad_seconds(_run(model, root, device, False, epochs)))
-        times["usual"].append(_usual_seconds(name, run))
+        tracked_run = _run(model, root, device, tracking=True, epochs=epochs)
+        times["handgrad"].append(_handgrad_seconds(tracked_run))
+        untracked_run = _run(model, root, device, tracking=False, epochs=epochs)
+        times["untracked"].append(_handgrad_seconds(untracked_run))
+        times["usual"].append(_usual_seconds(name, tracked_run))
     pairs = zip(times["handgrad"], times["untracked"], strict=True)
     share = median(tracked / untracked - 1 for tracked, untracked in pairs)
-    return {"model": name, "tracking_share": share} | {
-        key: median(values) for key, values in times.items()
-    }
+    medians = {key: median(values) for key, values in times.items()}
+    return {"model": name, "tracking_share": share, **medians}
