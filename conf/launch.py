@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
-from unittest.mock import patch
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -27,7 +27,10 @@ def launch(
     words: list[str],
     sweep_folder: Callable[[str, str | None], Path] | None = None,
 ) -> None:
-    """`words` are Hydra's command line. `sweep_folder(name, run_dir)` makes a sweep's folder."""
+    """Call `task` with the settings that the command line `words` ask for.
+
+    `sweep_folder(name, run_dir)` makes a sweep's folder. Without it, a sweep is refused.
+    """
     store = ConfigStore.instance()
     for name, schema in {"config": Config, **SCHEMAS["model"], **SCHEMAS["data"]}.items():
         store.store(group="schema", name=name, node=schema)
@@ -38,57 +41,79 @@ def launch(
         return str(sweep_folder(experiment or "sweep", run_dir))
 
     OmegaConf.register_new_resolver("sweep_folder", claim, use_cache=True, replace=True)
-    mistakes: list[UserError] = []
+    # Hydra would add a second line to an error that passed through it, so these go around it.
+    user_errors: list[UserError] = []
 
     def job(config: DictConfig) -> Any:
         try:
             return task(config)
-        except UserError as error:  # raised through Hydra, it would gain a second line
-            mistakes.append(error)
+        except UserError as error:
+            user_errors.append(error)
         except OmegaConfBaseException as error:
-            mistakes.append(explain(error))
+            user_errors.append(explain(error))
 
     main = hydra.main("pkg://handgrad.conf", "config", version_base="1.3")(job)
-    argv = ["handgrad", *for_hydra(words)]
     try:
-        # Without HYDRA_FULL_ERROR, Hydra prints errors its own way and exits.
-        with patch.object(sys, "argv", argv), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
+        with _command_line(for_hydra(words)):
             main()
     except (HydraException, OmegaConfBaseException, MissingConfigException) as error:
         raise explain(error) from error
     except YAMLError as error:
         raise UserError(f"not valid YAML: {' '.join(str(error).split())}") from error
-    if mistakes:
-        raise mistakes[0]
+    if user_errors:
+        raise user_errors[0]
+
+
+@contextmanager
+def _command_line(words: list[str]) -> Iterator[None]:
+    """Set the two things that `hydra.main` reads, and put them back afterwards.
+
+    It takes its arguments from `sys.argv`. HYDRA_FULL_ERROR makes it raise its errors, where it
+    would otherwise print them and exit. `hydra.compose` needs neither, but cannot run a sweep.
+    """
+    previous_argv = sys.argv
+    previous_environment = dict(os.environ)
+    sys.argv = ["handgrad", *words]
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        yield
+    finally:
+        sys.argv = previous_argv
+        # The run sets variables too, such as RANK, and they must not reach a later command.
+        for name in os.environ.keys() - previous_environment.keys():
+            del os.environ[name]
+        os.environ.update(previous_environment)
 
 
 def checked(config: DictConfig) -> Config:
     """The settings as plain objects, with `model` and `data` as dictionaries."""
     if config.variant is not None:
-        changes = choose("variant", config.variant, {str(k): v for k, v in config.variants.items()})
+        variants = {str(name): changes for name, changes in config.variants.items()}
+        changes = choose("variant", config.variant, variants)
         config = cast(DictConfig, OmegaConf.merge(config, changes))
     refuse_added_keys(config)
-    for group in ("model", "data"):
-        if not isinstance(config.get(group), DictConfig) or "name" not in config[group]:
-            if isinstance(config.get(group), DictConfig):
-                raise UserError(
-                    f"the {group}'s YAML file has no `name:`, such as `name: my_file:MyNet`"
-                )
-            raise UserError(f"no {group} is chosen: add {group}=NAME, from `handgrad list`")
+    _require_chosen(config, "model")
+    _require_chosen(config, "data")
     if OmegaConf.is_missing(config.data, "path"):
         raise UserError(f"data={config.data.name} reads your own data: add data.path=...")
-    values = cast(
-        dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    )
-    for key in ("path", "root"):  # so that the run finds its data from any folder
+    values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    # With absolute paths, a stored run finds its data from any working directory.
+    for key in ("path", "root"):
         if values["data"].get(key):
             values["data"][key] = str(Path(values["data"][key]).expanduser().absolute())
-    module, own, _ = values["model"]["name"].partition(":")
-    if own and not all(part.isidentifier() for part in module.split(".")):
+    module, colon, _ = values["model"]["name"].partition(":")
+    if colon and not all(name.isidentifier() for name in module.split(".")):
         raise UserError(
             f"name the model as MODULE:CLASS, with its file in --config-dir, not {module}"
         )
     return Config.from_plain(values | {"variants": {}})
+
+
+def _require_chosen(config: DictConfig, group: str) -> None:
+    if not isinstance(config.get(group), DictConfig):
+        raise UserError(f"no {group} is chosen: add {group}=NAME, from `handgrad list`")
+    if "name" not in config[group]:
+        raise UserError(f"the {group}'s YAML file has no `name:`, such as `name: my_file:MyNet`")
 
 
 def is_sweep() -> bool:
@@ -96,7 +121,7 @@ def is_sweep() -> bool:
 
 
 def config_folders() -> list[Path]:
-    """Those given with --config-dir, where the user's classes may lie beside their YAML files."""
+    """The folders given with --config-dir. The user's classes may lie beside their YAML files."""
     sources = HydraConfig.get().runtime.config_sources
     folders = [Path(source.path) for source in sources if source.provider == "command-line"]
     return [place for folder in folders for place in (folder, folder / "model")]

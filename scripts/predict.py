@@ -7,11 +7,11 @@ from time import monotonic
 from typing import Any
 
 from handgrad.errors import UserError
+from handgrad.pages.csv_table import as_csv, column_cells
 from handgrad.pages.terminal import print_notes
 from handgrad.scripts.main import main
 from handgrad.scripts.stored import run_parser, spelling_of
 from handgrad.storage.files import replacing
-from handgrad.storage.tables import as_csv
 
 
 def run(words: list[str]) -> None:
@@ -49,20 +49,12 @@ def _as_text(blocks: Iterable[dict[str, Any]]) -> Iterator[str]:
     for block in blocks:
         if not done:
             yield as_csv([block])
-        columns = list(map(_cells, block.values()))
+        columns = [column_cells(values) for values in block.values()]
         yield as_csv(zip(*columns, strict=True))
         done += len(columns[0])
         if monotonic() - shown > 10:
             print(f"{done:,} rows so far", file=sys.stderr)
             shown = monotonic()
-
-
-def _cells(values: Any) -> list[Any]:
-    """Probabilities are float32, and values in the user's units float64."""
-    kind = str(getattr(values, "dtype", ""))
-    if kind.startswith("float"):
-        return list(map(("{:.6g}" if kind == "float32" else "{:.10g}").format, values.tolist()))
-    return list(values)
 
 
 if __name__ == "__main__":

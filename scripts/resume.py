@@ -8,7 +8,7 @@ from handgrad.errors import UserError
 from handgrad.scripts.main import main
 from handgrad.scripts.stored import run_parser
 from handgrad.storage import files, sweeps
-from handgrad.training.job import Job, start
+from handgrad.training.job import RunRequest, start
 
 
 def run(words: list[str]) -> None:
@@ -26,7 +26,7 @@ def run(words: list[str]) -> None:
         raise UserError(f"{folder / files.CONFIG} is damaged: {error!r}") from error
     from handgrad.models.importing import trusted_folders
 
-    start(Job(config, folder, trusted_folders(name, options.trust)))
+    start(RunRequest(config, folder, trusted_folders(name, options.trust)))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from omegaconf import DictConfig
 
 from handgrad.conf.launch import checked, config_folders, is_sweep, launch
 from handgrad.scripts.main import main
-from handgrad.training.job import Job, start
+from handgrad.training.job import RunRequest, start
 from handgrad.training.sweep import Sweep
 
 
@@ -16,7 +16,7 @@ def run(words: list[str]) -> None:
     def job(settings: DictConfig) -> float | None:
         if is_sweep():
             return sweep.job(settings)
-        start(Job(checked(settings), class_folders=config_folders()))
+        start(RunRequest(checked(settings), class_folders=config_folders()))
         return None
 
     with sweep.reported():

@@ -39,9 +39,13 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             partial.unlink()
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as file:
-        file.write(text.encode())
+        file.write(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def write_yaml(path: Path, values: Mapping[str, Any]) -> None:

@@ -1,23 +1,8 @@
-"""Tables as text: CSV for spreadsheets, and aligned columns for a terminal."""
+"""Tables as text: aligned columns for a terminal."""
 
-import csv
-import io
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len
-
-
-def as_csv(rows: Iterable[Iterable[object]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in rows)
-    return text.getvalue()
-
-
-def _inert(cell: object) -> object:
-    """Keep a spreadsheet from running a user's text as a formula."""
-    risky = isinstance(cell, str) and cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{cell}" if risky and not re.fullmatch(r"[+-][\d.]+(e[+-]?\d+)?", str(cell)) else cell
 
 
 def as_columns(

@@ -1,4 +1,8 @@
-"""The processes that train one run together. Alone, a process is a team of one."""
+"""Lets the processes that train one run under DDP agree with each other.
+
+Each process has a rank, counted from 0. Only rank 0 writes files. If any rank fails, every rank
+raises the same error. In a run with a single process, these functions just do the work.
+"""
 
 import atexit
 import os
@@ -24,24 +28,23 @@ class Environment(LightningEnvironment):
 
 
 def join() -> None:
-    """Meet the others, if torchrun's variables name any. Later calls do nothing."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized():
-        if os.environ["RANK"] == "0":
-            print(
-                f"Waiting for all {os.environ['WORLD_SIZE']} processes", file=sys.stderr, flush=True
-            )
-        gpus = torch.cuda.is_available() and distributed.is_nccl_available()
-        try:
-            distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
-        except (RuntimeError, ValueError) as error:
-            raise UserError(
-                f"the processes could not meet: {str(error).splitlines()[0]}"
-            ) from error
-        atexit.register(_leave)
+    """Connect to the other processes, if torchrun's variables name any. Later calls do nothing."""
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    if processes <= 1 or distributed.is_initialized():
+        return
+    if os.environ["RANK"] == "0":
+        print(f"Waiting for all {processes} processes", file=sys.stderr, flush=True)
+    has_gpus = torch.cuda.is_available() and distributed.is_nccl_available()
+    try:
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpus else "gloo")
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(f"the processes could not meet: {cause}") from error
+    atexit.register(_leave)
 
 
 def _leave() -> None:
-    """Gloo's threads abort the process if they still hold a tensor while Python shuts down."""
+    # Gloo's threads abort the process if they still hold a tensor while Python shuts down.
     time.sleep(0.2)
     if distributed.is_initialized():
         distributed.destroy_process_group()
@@ -64,29 +67,33 @@ def gather(value: T) -> list[T]:
 
 
 def largest(number: int) -> int:
+    """The largest of the processes' numbers, in every process."""
     if size() == 1:
         return number
-    distributed.all_reduce(shared := torch.tensor(number), distributed.ReduceOp.MAX)
+    shared = torch.tensor(number)
+    distributed.all_reduce(shared, distributed.ReduceOp.MAX)
     return int(shared)
 
 
-def each(work: Callable[[], T]) -> T:
-    """Every process does the work. If it fails in one, it fails in all, so that none waits."""
+def on_every_rank(work: Callable[[], T]) -> T:
+    """Every rank does the work. A `UserError` in one is raised in all, so none is left waiting."""
     if size() == 1:
         return work()
     result: Any = None
+    my_message = None
     try:
-        result, mistake = work(), None
+        result = work()
     except UserError as error:
-        mistake = str(error)
-    if mistake := next(filter(None, gather(mistake)), None):
-        raise UserError(mistake)
+        my_message = str(error)
+    for message in gather(my_message):
+        if message:
+            raise UserError(message)
     return result
 
 
-def first(work: Callable[[], T]) -> T:
-    """The first process does the work, and all get its result or its error."""
-    result: list[Any] = [each(lambda: work() if rank() == 0 else None)]
+def on_rank_zero(work: Callable[[], T]) -> T:
+    """Only rank 0 does the work, and every rank gets its result or its `UserError`."""
+    result: list[Any] = [on_every_rank(lambda: work() if rank() == 0 else None)]
     if size() > 1:
         distributed.broadcast_object_list(result)
     return result[0]

@@ -18,7 +18,7 @@ class Diverged(UserError):
     def __init__(self, loss: str, where: str, step: int, lr: float, recurrent: bool) -> None:
         evidence = f"the {loss} is NaN or infinite, and such values first appear here"
         self.finding = finding(
-            "non_finite", where, step, evidence, *non_finite_remedy(step, lr, recurrent)
+            "non_finite", where, step, evidence, non_finite_remedy(step, lr, recurrent)
         )
         super().__init__(f"the {loss} is not finite at step {step}, starting in {where}")
 

@@ -12,23 +12,27 @@ from handgrad.inputs.file_format import KEYS
 from handgrad.storage.checkpoint import read_checkpoint
 from handgrad.storage.trained import Trained
 from handgrad.training.assembly import choose_accelerator, load_data, make_task
-from handgrad.training.precision import any_cpu
+from handgrad.training.precision import avoid_unsupported_kernels
 from handgrad.training.progress import EvaluationLines
 
 
 def evaluate(
-    run: Path, source: Path | None, trust: Sequence[str], device: str, **spelling: str
+    run: Path, source: Path | None, trust: Sequence[str], device: str, **format_keys: str
 ) -> tuple[dict[str, float], list[str]]:
-    """The metrics, and notes on the data."""
+    """Return the metrics, and notes on the data.
+
+    Without a `source`, the run's own test data is scored. `format_keys`, such as
+    encoding="cp1252", say how the file is written.
+    """
     checkpoint = read_checkpoint(run)
     config = Config.from_plain(checkpoint.config)
     trained = Trained(checkpoint.model(trust), checkpoint.preparation, checkpoint.config)
     if source is None:
         keys = KEYS if "target" in config.data else config.data
-        config.data |= {key: value for key, value in spelling.items() if key in keys}
+        config.data |= {key: value for key, value in format_keys.items() if key in keys}
         data = load_data(config, checkpoint)
     else:
-        splits = {"test": trained.read(source, labelled=True, **spelling)}
+        splits = {"test": trained.read(source, labelled=True, **format_keys)}
         data = Data(splits, trained.preparation, batch_size=config.data.get("batch_size", 128))
     trainer = Trainer(
         accelerator=choose_accelerator(TrainerConfig(accelerator=device)),
@@ -39,6 +43,6 @@ def evaluate(
         enable_checkpointing=False,
         callbacks=[EvaluationLines()],
     )
-    with any_cpu(config.trainer.precision):
+    with avoid_unsupported_kernels(config.trainer.precision):
         (metrics,) = trainer.test(make_task(config, data, trained.model), data, verbose=False)
     return dict(metrics) | data.baselines(), trained.notes

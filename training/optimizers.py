@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from handgrad.conf.schema import OptimizerConfig
 from handgrad.errors import choose
+from handgrad.private_apis.torch_devices import skip_graph_capture_check
 
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "sgd": SGD,
@@ -18,12 +19,21 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "adamw": lambda groups, momentum, **rest: AdamW(groups, betas=(momentum, 0.999), **rest),
 }
 
-# The share of the full learning rate, from the share of training that is done.
+
+def _in_steps(done: float) -> float:
+    if done < 0.5:
+        return 1.0
+    if done < 0.75:
+        return 0.1
+    return 0.01
+
+
+# Each takes the share of training that is done, and gives the share of the full learning rate.
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
     "cosine": lambda done: (1 + cos(pi * done)) / 2,
     "linear": lambda done: 1 - done,
-    "step": lambda done: 1.0 if done < 0.5 else 0.1 if done < 0.75 else 0.01,
+    "step": _in_steps,
 }
 
 
@@ -38,15 +48,15 @@ def make_optimizer(model: nn.Module, config: OptimizerConfig, **options: Any) ->
     optimizer = kind(groups, lr=config.lr, momentum=config.momentum, **options)
     optimizer.register_load_state_dict_post_hook(_lay_out_like_the_weights)
     if all(p.is_cpu for p in parameters):
-        # A CUDA build of torch would look for a driver at every step: a tenth of a small step.
-        vars(optimizer)["_accelerator_graph_capture_health_check"] = lambda: None
+        skip_graph_capture_check(optimizer)
     return optimizer
 
 
 def _lay_out_like_the_weights(optimizer: Optimizer) -> None:
-    """A fused optimizer pairs a weight with its moments by their places in memory.
+    """Store each loaded moment in the same memory order as its weight.
 
-    A checkpoint keeps the order that its own run had, and the engine decides that order.
+    A fused optimizer pairs a weight's numbers with its moments' by their places in memory. A
+    checkpoint keeps the order that its own run had, and another engine may use another order.
     """
     for parameter, state in optimizer.state.items():
         for name, moment in state.items():

@@ -5,13 +5,16 @@ from typing import Any
 
 import torch
 
+from handgrad.private_apis.torch_devices import onednn_has_bfloat16
 
-def any_cpu(precision: str) -> AbstractContextManager[Any]:
-    """Under autocast, torch.nn.LSTM calls oneDNN without asking whether that has the precision.
 
-    On a CPU, Lightning takes bfloat16 for both kinds of mixed precision.
+def avoid_unsupported_kernels(precision: str) -> AbstractContextManager[Any]:
+    """Turn oneDNN off within the block, if it cannot compute in this mixed precision.
+
+    Under autocast, torch.nn.LSTM calls oneDNN without checking that, and fails. Only bfloat16
+    matters, because on a CPU Lightning uses it for both kinds of mixed precision.
     """
     uses_onednn = precision.endswith("mixed") and torch.backends.mkldnn.is_available()
-    if uses_onednn and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if uses_onednn and not onednn_has_bfloat16():
         return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
     return nullcontext()

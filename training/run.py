@@ -27,46 +27,49 @@ from handgrad.storage.sweeps import package_hash
 from handgrad.training import ddp
 from handgrad.training.assembly import assemble, choose_accelerator, engines_used
 from handgrad.training.board import RESULT_EVENTS, RunLogger
-from handgrad.training.checkpoints import AlreadyRead, Checkpoints
+from handgrad.training.checkpoints import Checkpoints, InMemory
 from handgrad.training.divergence import Diverged, StopOnDivergence
 from handgrad.training.length import settle_length
-from handgrad.training.precision import any_cpu
-from handgrad.training.progress import Stopwatch, progress
+from handgrad.training.precision import avoid_unsupported_kernels
+from handgrad.training.progress import Stopwatch, progress_display
 from handgrad.training.samples import Samples
 from handgrad.training.signals import Signals
 
 
 class Run:
-    """Making one checks every setting and reads the data. Only `fit` writes anything.
+    """Creating a `Run` checks every setting and reads the data. Only `fit` writes anything.
 
-    Every process of a team makes one and calls `fit`, and the first one alone writes.
+    Under DDP every process creates one and calls `fit`, and only rank 0 writes files.
+    `class_folders` may hold the user's model class. `start` is a checkpoint to go on from.
     """
 
     def __init__(
-        self, config: Config, folders: Sequence[Path] = (), earlier: Checkpoint | None = None
+        self, config: Config, class_folders: Sequence[Path] = (), start: Checkpoint | None = None
     ) -> None:
+        self.start = start
         self.config = config
         self.accelerator = choose_accelerator(config.trainer)
-        self.data, self.task = assemble(config, folders, self.accelerator, earlier)
+        self.data, self.task = assemble(config, class_folders, self.accelerator, start)
         batches = len(self.data.train_dataloader()) / ddp.size()
         self._steps_an_epoch = ceil(batches / config.trainer.accumulate_grad_batches)
         settle_length(config.trainer, self.data.task, self._steps_an_epoch)
-        self._source = source_of(config.model["name"], folders)
+        self._source = source_of(config.model["name"], class_folders)
         self._code = Fingerprint.of(
             self.task.model, self.data.data_shape, config.model["name"], self._source
         )
-        rising = {f"val/{name}": self.task.higher_is_better for name in self.task.metric_names}
-        self._rising = choose(
-            "trainer.monitor", config.trainer.monitor, {"val/loss": False} | rising
-        )
+        higher_is_better = {"val/loss": False}
+        for name in self.task.metric_names:
+            higher_is_better[f"val/{name}"] = self.task.higher_is_better
+        self._higher_is_better = choose("trainer.monitor", config.trainer.monitor, higher_is_better)
         self.parameters = sum(parameter.numel() for parameter in self.task.parameters())
         self.findings: list[Finding] = []
         gradients = config.gradients
-        name_filter(gradients.include, self.task)
-        self._monitor = GradientMonitor(
+        name_filter(gradients.include, self.task)  # refuses a pattern that matches nothing
+        self._gradient_monitor = GradientMonitor(
             gradients.points, gradients.probes, gradients.include, verbose=False
         )
-        self._stopwatch, self._signals = Stopwatch(), Signals()
+        self._stopwatch = Stopwatch()
+        self._signals = Signals()
 
     def require_same_code(self, start: Checkpoint) -> None:
         start.require_same_code(self._code)
@@ -78,102 +81,103 @@ class Run:
         if start.content.get("package", package_hash()) != package_hash():
             print("handgrad's own code has changed since this run began, and now trains it on")
 
-    def fit(
-        self, folder: Path, swept: Iterable[str] = (), start: dict[str, Any] | None = None
-    ) -> dict[str, float]:
-        """From the checkpoint `start`, if any. Validation and test metrics are the best one's."""
-        settings = asdict(self.config)
-        ddp.first(lambda: self._begin(folder, settings, fresh=start is None))
-        logger = RunLogger(folder, first_step=start["global_step"] if start else 0)
-        names = (*self.task.metric_names, "loss")
-        shown = {f"test/{name}": f"test/{name}" for name in names}  # each result's tag
-        shown |= {f"val/{name}": f"best/val_{name}" for name in names}
-        logger.log_settings(settings | {"parameters": self.parameters}, shown.values(), swept)
-        extras = {
-            "format_version": FORMAT_VERSION,
-            "config": settings,
-            "fingerprint": self.data.fingerprint,
-            "preparation": self.data.preparation.plain(),
-            "code": asdict(self._code),
-            "edited_loss": edited_layers(self.task.loss),
-            "package": package_hash(),
-        }
-        checkpoints = Checkpoints(
-            folder / files.CHECKPOINTS, self.config.trainer, self._rising, extras, self._signals
-        )
-        trainer = self._trainer(logger, checkpoints, start)
-
-        with self._signals.deferred(), any_cpu(self.config.trainer.precision):
-            self._train(trainer, folder, start)
-            training = checkpoints.latest | {"train/seconds": self._stopwatch.seconds}
-            training["train/epochs"] = trainer.current_epoch
-            best = ddp.first(lambda: read_checkpoint(folder).content)
-            self.task.load_state_dict(best["state_dict"])
-            trainer.logger = None  # the curves end with training
-            (validation,) = trainer.validate(self.task, self.data, verbose=False)
-            (test,) = trainer.test(self.task, self.data, verbose=False)
-            metrics = {
-                **test,
-                **self.data.baselines(),
-                **validation,
-                **training,
-                "best/epoch": best["epoch"] + 1,
+    def fit(self, folder: Path, swept_keys: Iterable[str] = ()) -> dict[str, float]:
+        """Train, and return the metrics. Those of validation and test are the best checkpoint's."""
+        ddp.on_rank_zero(lambda: self._prepare_folder(folder))
+        logger = self._make_logger(folder, swept_keys)
+        checkpoints = self._make_checkpoints(folder)
+        trainer = self._make_trainer(logger, checkpoints)
+        with self._signals.deferred(), avoid_unsupported_kernels(self.config.trainer.precision):
+            self._train(trainer, folder)
+            training_metrics = checkpoints.latest | {
+                "train/seconds": self._stopwatch.seconds,
+                "train/epochs": trainer.current_epoch,
             }
-            metrics["parameters"] = self.parameters
-            for history in self._monitor.histories:
-                metrics |= summary(history)
-
-            def publish() -> None:
-                step, data = trainer.global_step - 1, self.data
-                model, test = self.task.model.eval(), data.splits["test"]
-                if data.task == "classification":
-                    show_mistakes(logger.experiment, model, data.preparation, test, step)
-                show_filters(logger.experiment, model, test, step)
-                logger.finalize("success")
-                logger.log_results({tag: metrics[name] for name, tag in shown.items()}, step)
-                files.write_json(folder / files.RECORD, self.record())
-                files.write_json(folder / files.METRICS, metrics)
-
-            ddp.first(publish)
+            metrics = self._test_the_best(trainer, folder, training_metrics)
+            last_step = trainer.global_step - 1
+            ddp.on_rank_zero(lambda: self._write_results(folder, logger, metrics, last_step))
         return metrics
 
-    def _begin(self, folder: Path, settings: dict[str, Any], fresh: bool) -> None:
+    def _prepare_folder(self, folder: Path) -> None:
+        """Remove the results of an earlier attempt, then write down what is about to run.
+
+        The order matters: old results beside new settings would pass for a finished run.
+        """
+        is_new = self.start is None
         outdated = [folder / files.METRICS, folder / files.DIAGNOSIS, *folder.glob(RESULT_EVENTS)]
-        if fresh:
+        if is_new:
             outdated.append(folder / files.HISTORY.format(""))
         for path in outdated:
             path.unlink(missing_ok=True)
         for name, content in self._source.items():
             copy = folder / files.SOURCE / name
-            if fresh or not copy.exists():
-                with files.replacing(copy) as file:
-                    file.write(content)
-        files.write_yaml(folder / files.CONFIG, settings)
+            if is_new or not copy.exists():
+                files.write_bytes(copy, content)
+        files.write_yaml(folder / files.CONFIG, asdict(self.config))
         files.write_json(folder / files.RECORD, self.record())
 
-    def _train(self, trainer: Trainer, folder: Path, start: dict[str, Any] | None) -> None:
-        """Writes the diagnosis, also if the run diverges."""
+    def _train(self, trainer: Trainer, folder: Path) -> None:
+        """Train, and write the diagnosis. If the run diverges, raise an error with a remedy."""
+        resume_from = self.start.path.absolute() if self.start else None
         diverged = None
-        try:  # any path will do for Lightning: `AlreadyRead` answers
-            trainer.fit(self.task, self.data, ckpt_path=start and __file__)  # type: ignore[arg-type]
+        try:
+            trainer.fit(self.task, self.data, ckpt_path=resume_from)
         except Diverged as error:
             diverged = error
-        self.findings = self._monitor.findings
-        if diverged:  # the monitor's own is better only if a gradient failed before the loss did
-            stop = diverged.finding
-            kept = [f for f in self.findings if f.kind != stop.kind or f.step < stop.step]
-            named = any(f.kind == stop.kind for f in kept)
-            self.findings = with_one_remedy(kept if named else [*kept, stop])
-        ddp.first(
-            lambda: files.write_json(folder / files.DIAGNOSIS, list(map(asdict, self.findings)))
-        )
+        self.findings = self._gradient_monitor.findings
         if diverged:
-            ddp.first(lambda: files.write_json(folder / files.RECORD, self.record()))
+            self.findings = _with_divergence(self.findings, diverged.finding)
+        diagnosis = [asdict(finding) for finding in self.findings]
+        ddp.on_rank_zero(lambda: files.write_json(folder / files.DIAGNOSIS, diagnosis))
+        if diverged:
+            ddp.on_rank_zero(lambda: files.write_json(folder / files.RECORD, self.record()))
             last = folder / files.CHECKPOINTS / "last.ckpt"
-            good = f"the last good checkpoint is {last}" if last.exists() else "no epoch finished"
-            raise UserError(f"{diverged}; {good}. Try {' '.join(self.findings[0].overrides)}")
+            saved = f"the last good checkpoint is {last}" if last.exists() else "no epoch finished"
+            raise UserError(f"{diverged}; {saved}. Try {' '.join(self.findings[0].overrides)}")
+
+    def _test_the_best(
+        self, trainer: Trainer, folder: Path, training_metrics: dict[str, float]
+    ) -> dict[str, float]:
+        """Score the best checkpoint, and return everything that goes into metrics.json."""
+        best = ddp.on_rank_zero(lambda: read_checkpoint(folder).content)
+        self.task.load_state_dict(best["state_dict"])
+        trainer.logger = None  # The curves end where training did.
+        (validation_metrics,) = trainer.validate(self.task, self.data, verbose=False)
+        (test_metrics,) = trainer.test(self.task, self.data, verbose=False)
+        metrics = {
+            **test_metrics,
+            **self.data.baselines(),
+            **validation_metrics,
+            **training_metrics,
+            "best/epoch": best["epoch"] + 1,
+            "parameters": self.parameters,
+        }
+        for history in self._gradient_monitor.histories:
+            metrics |= summary(history)
+        return metrics
+
+    def _write_results(
+        self, folder: Path, logger: RunLogger, metrics: dict[str, float], step: int
+    ) -> None:
+        """metrics.json comes last, because its presence marks the run as finished."""
+        model, test_split = self.task.model.eval(), self.data.splits["test"]
+        if self.data.task == "classification":
+            show_mistakes(logger.experiment, model, self.data.preparation, test_split, step)
+        show_filters(logger.experiment, model, test_split, step)
+        logger.finalize("success")
+        logger.log_results({tag: metrics[name] for name, tag in self._result_tags().items()}, step)
+        files.write_json(folder / files.RECORD, self.record())
+        files.write_json(folder / files.METRICS, metrics)
+
+    def _result_tags(self) -> dict[str, str]:
+        """For each final metric that TensorBoard shows, the tag that it has there."""
+        names = (*self.task.metric_names, "loss")
+        test_tags = {f"test/{name}": f"test/{name}" for name in names}
+        validation_tags = {f"val/{name}": f"best/val_{name}" for name in names}
+        return test_tags | validation_tags
 
     def record(self) -> dict[str, Any]:
+        """What run.json holds."""
         return {
             "engine": self.engine,
             "device": torch.cuda.get_device_name() if self.accelerator == "cuda" else "cpu",
@@ -191,17 +195,46 @@ class Run:
     def engine(self) -> str:
         return engines_used(self.task.model)
 
-    def _trainer(
-        self, logger: RunLogger, checkpoints: Checkpoints, start: dict[str, Any] | None
-    ) -> Trainer:
+    def _make_logger(self, folder: Path, swept_keys: Iterable[str]) -> RunLogger:
+        first_step = self.start.content["global_step"] if self.start else 0
+        logger = RunLogger(folder, first_step)
+        settings = asdict(self.config) | {"parameters": self.parameters}
+        logger.log_settings(settings, self._result_tags().values(), swept_keys)
+        return logger
+
+    def _make_checkpoints(self, folder: Path) -> Checkpoints:
+        extras = {
+            "format_version": FORMAT_VERSION,
+            "config": asdict(self.config),
+            "fingerprint": self.data.fingerprint,
+            "preparation": self.data.preparation.plain(),
+            "code": asdict(self._code),
+            "edited_loss": edited_layers(self.task.loss),
+            "package": package_hash(),
+        }
+        return Checkpoints(
+            folder / files.CHECKPOINTS,
+            self.config.trainer,
+            self._higher_is_better,
+            extras,
+            self._signals,
+            InMemory(to_resume_from=self.start.content if self.start else {}),
+        )
+
+    def _make_trainer(self, logger: RunLogger, checkpoints: Checkpoints) -> Trainer:
         config = self.config.trainer
-        callbacks: list[Callback] = [progress(), self._stopwatch, checkpoints]
+        callbacks: list[Callback] = [
+            self._signals,
+            progress_display(),
+            self._stopwatch,
+            checkpoints,
+        ]
         if self.config.gradients.enabled:
-            callbacks.append(self._monitor)
+            callbacks.append(self._gradient_monitor)
         callbacks.append(StopOnDivergence(self.config.optimizer.lr))
         if isinstance(self.data.preparation, TextPreparation):
             callbacks.append(Samples(self.data.preparation))
-        trainer = Trainer(
+        return Trainer(
             accelerator=self.accelerator,
             strategy="ddp" if ddp.size() > 1 else "auto",
             devices=config.devices,
@@ -214,11 +247,20 @@ class Run:
             log_every_n_steps=min(self._steps_an_epoch, 25),
             logger=logger,
             callbacks=callbacks,
-            plugins=[ddp.Environment(), AlreadyRead(start or {})],
+            plugins=[ddp.Environment(), checkpoints.in_memory],
             use_distributed_sampler=False,
             enable_model_summary=False,
             num_sanity_val_steps=0,
         )
-        # Its handler exits with 0 on SIGTERM, and under DDP sends a message that nobody awaits.
-        vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
-        return trainer
+
+
+def _with_divergence(findings: list[Finding], divergence: Finding) -> list[Finding]:
+    """Add the finding that the loss is not finite, without reporting the same failure twice.
+
+    The gradient monitor may have noticed it too. The monitor's finding is the more useful one only
+    if a gradient failed at an earlier step than the loss did.
+    """
+    kept = [f for f in findings if f.kind != divergence.kind or f.step < divergence.step]
+    if not any(finding.kind == divergence.kind for finding in kept):
+        kept.append(divergence)
+    return with_one_remedy(kept)

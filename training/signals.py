@@ -6,44 +6,67 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from types import FrameType
 from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
 
 from handgrad.training import ddp
 
 
-@dataclass
-class Signals:
-    received: int = 0
+class Signals(Callback):
+    """Notes a request to stop. The `Checkpoints` callback acts on it after the current step.
+
+    Lightning installs its own SIGTERM handler whenever it begins to fit, validate or test. That
+    handler exits with status 0, and under DDP it sends a message that no other rank waits for. So
+    this callback puts handgrad's handler back as soon as each of those stages has started.
+    """
+
+    def __init__(self) -> None:
+        self.received = 0  # the number of the first signal, or 0 if none has come
+        self._process_id = os.getpid()
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Exits with 128 plus the signal's number when the block ends. A second Ctrl-C ends it."""
-        process = os.getpid()  # a loader's workers inherit the handler
+        """Hold signals back until the block ends, then exit with 128 plus the signal's number.
 
-        def note(number: int, frame: Any) -> None:
-            if number == self.received == signal.SIGINT:
-                raise KeyboardInterrupt
-            if not self.received and ddp.rank() == 0 and os.getpid() == process:
-                os.write(2, b"\nSaving after this step. Ctrl-C again stops at once.\n")
-            self.received = self.received or number
-
-        stopping = (
-            (signal.SIGINT, signal.SIGTERM)
-            if threading.current_thread() is threading.main_thread()
-            else ()
-        )
-        before = {number: signal.signal(number, note) for number in stopping}
+        A second Ctrl-C ends the block at once.
+        """
+        previous_handlers = self._install_handlers()
         try:
             yield
-        except (
-            RuntimeError,
-            SystemExit,
-        ):  # the signal may have ended a worker, or reached Lightning
+        except (RuntimeError, SystemExit):
+            # The signal may have ended a data loader's worker, or made Lightning exit.
             if not self.received:
                 raise
         finally:
-            for number, handler in before.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, handler)
         if self.received:
             sys.exit(128 + self.received)
+
+    def on_train_start(self, trainer: Trainer, task: LightningModule) -> None:
+        self._install_handlers()
+
+    def on_validation_start(self, trainer: Trainer, task: LightningModule) -> None:
+        self._install_handlers()
+
+    def on_test_start(self, trainer: Trainer, task: LightningModule) -> None:
+        self._install_handlers()
+
+    def _install_handlers(self) -> dict[signal.Signals, Any]:
+        """Return the handlers that were replaced. Python lets only the main thread set any."""
+        if threading.current_thread() is not threading.main_thread():
+            return {}
+        stopping = (signal.SIGINT, signal.SIGTERM)
+        return {number: signal.signal(number, self._note) for number in stopping}
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and self.received == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self.received:
+            return
+        self.received = number
+        # A data loader's workers inherit this handler, and must not repeat the message.
+        if ddp.rank() == 0 and os.getpid() == self._process_id:
+            os.write(2, b"\nSaving after this step. Ctrl-C again stops at once.\n")

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from handgrad.pages.sweep_plot import draw
-from handgrad.storage.sweeps import Row
+from handgrad.pages.sweep_table import Row
 from processes import TRAIN, begin, end, free_port, metrics
 
 SMALL = [
