@@ -1,4 +1,10 @@
-"""Measuring and explaining gradients while any model trains."""
+"""Measuring and explaining gradients while any model trains.
+
+Start with watcher.py, which measures the gradients' norms at every step and takes a closer look,
+called a probe, at a few steps. It keeps both in a `History`. The rules in diagnosis/ turn that
+history into findings, and charts.py and plots.py say what is drawn. monitor.py is the Lightning
+callback that runs a watcher.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +20,7 @@ __all__ = ["Finding", "GradientMonitor", "GradientWatcher", "clip_by_norm_", "hi
 
 
 def __getattr__(name: str) -> Any:
-    """Only the callback needs Lightning, which takes seconds to import."""
+    """Import the callback on first use, since it needs Lightning, which takes seconds to load."""
     if name != "GradientMonitor":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from handgrad.gradients.monitor import GradientMonitor

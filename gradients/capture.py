@@ -8,40 +8,51 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _current_graph_task_id as current_backward_pass
 from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.rnn import PackedSequence
 
-from handgrad.gradients.layers import ACTIVATIONS, WEIGHTED, View, describe
+from handgrad.gradients.layers import ACTIVATIONS, WEIGHTED, LocalLayer, describe
 from handgrad.gradients.statistics import norms
 from handgrad.models import RecurrentLayer
 from handgrad.models.hand_derived import under_transform
+from handgrad.private_apis.torch_autograd import NO_BACKWARD_PASS, current_backward_pass
+from handgrad.private_apis.torch_gradients import base_of
 
-MOST_CALLS = 64  # of one module in one pass
+RECORDED: tuple[Any, ...] = (*WEIGHTED, *ACTIVATIONS, nn.RNNBase)
+# If one pass calls a module more often than this, the later calls are not recorded.
+MOST_CALLS = 64
+# A subclass with a forward method of its own may take and return anything, so it is not recorded.
+KNOWN_FORWARDS = [kind.forward for kind in (RecurrentLayer, nn.RNN, nn.GRU, nn.LSTM)]
 
 
 @dataclass
 class RecurrentCall:
+    """What a recurrent layer was given, and the gradients that came back to its results."""
+
     name: str
     layer: Any
     input: Tensor | PackedSequence
     hx: Any
-    gradients: dict[int, Tensor] = field(default_factory=dict)  # the output's, then the states'
+    # By the result's place: 0 is the output, and the final states follow it.
+    gradients: dict[int, Tensor] = field(default_factory=dict)
 
 
 class Capture:
     """Keeps the latest training pass through the layers whose weights are among `parameters`."""
 
     def __init__(self, model: nn.Module, parameters: Collection[Tensor]) -> None:
-        self.views: list[View] = []
+        self.layers: list[LocalLayer] = []
         self.recurrent: list[RecurrentCall] = []
         self._calls: Counter[str] = Counter()
-        self._in_backward = self._after_ours = self._after_convolution = False
+        self._backward_began = False
+        # These two describe the layer with weights that ran last.
+        self._after_watched = False
+        self._after_convolution = False
         self._handles = []
         for name, module in model.named_modules():
-            if isinstance(module, (*WEIGHTED, *ACTIVATIONS, nn.RNNBase)):
-                ours = any(parameter in parameters for parameter in module.parameters())
-                hook = partial(self._forward, name or type(module).__name__.lower(), ours)
+            if isinstance(module, RECORDED):
+                watched = any(parameter in parameters for parameter in module.parameters())
+                hook = partial(self._after_forward, name or type(module).__name__.lower(), watched)
                 self._handles.append(module.register_forward_hook(hook, with_kwargs=True))
 
     def remove(self) -> None:
@@ -49,80 +60,128 @@ class Capture:
             handle.remove()
 
     def __deepcopy__(self, memo: Any) -> "Capture":
-        """A copy of the model, made while the hooks are on, reports to nobody."""
+        """Copying a model copies its hooks. The copies get an empty Capture that does nothing."""
         return Capture(nn.Module(), ())
 
     def __reduce__(self) -> Any:
+        """Pickling a model does the same."""
         return Capture, (nn.Module(), ())
 
-    def _forward(
-        self, name: str, ours: bool, module: nn.Module, args: Any, kwargs: Any, output: Any
+    def _after_forward(
+        self, name: str, watched: bool, module: nn.Module, args: Any, kwargs: Any, output: Any
     ) -> None:
-        if torch.compiler.is_compiling():  # breaking its graph would change the arithmetic
+        # Recording would break torch.compile's graph, and that would change the arithmetic.
+        if torch.compiler.is_compiling():
             return
-        if (
-            not (self._handles and torch.is_grad_enabled())
-            or current_backward_pass() != -1
-            or under_transform()
-        ):
-            return  # validation, or the repeat that activation checkpointing makes
-        if self._in_backward:  # a new pass: another micro-batch, or another optimizer's turn
-            self.views, self.recurrent, self._in_backward = [], [], False
+        if not self._handles or not _is_training_pass():
+            return
+        if self._backward_began:
+            # This is a new pass, for another micro-batch or another optimizer.
+            self.layers = []
+            self.recurrent = []
             self._calls.clear()
-        if not isinstance(module, ACTIVATIONS):  # those belong to whoever owns the layer before
-            self._after_ours, self._after_convolution = ours, hasattr(module, "kernel_size")
-        self._calls[name] += 1
-        if not self._after_ours or self._calls[name] > MOST_CALLS:
-            return
-        name = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
-        if isinstance(module, nn.RNNBase):
-            given = dict(zip(("input", "hx"), args, strict=False)) | kwargs
-            self._recurrent(
-                RecurrentCall(name, module, *_copied((given.get("input"), given.get("hx")))), output
-            )
-        elif torch.is_tensor(output) and output.is_floating_point() and output.numel():
-            self.views.append(
-                view := describe(name, module, output.detach(), self._after_convolution)
-            )
-            if isinstance(module, WEIGHTED):
-                self._on_gradient(
-                    output, lambda delta: setattr(view.layer, "delta", norms([delta]).item())
-                )
+            self._backward_began = False
 
-    def _recurrent(self, call: RecurrentCall, result: Any) -> None:
-        if type(call.layer).forward not in _KNOWN_INTERFACES or is_parametrized(call.layer):
+        # An activation has no weights, so it is watched if the layer before it is.
+        if not isinstance(module, ACTIVATIONS):
+            self._after_watched = watched
+            self._after_convolution = hasattr(module, "kernel_size")
+        self._calls[name] += 1
+        calls = self._calls[name]
+        if not self._after_watched or calls > MOST_CALLS:
             return
-        output, final = result
-        tensors = [output.data if isinstance(output, PackedSequence) else output]
-        tensors += final if isinstance(final, tuple) else [final]
-        for place, tensor in enumerate(tensors):
-            self._on_gradient(tensor, partial(call.gradients.__setitem__, place))
+
+        if calls > 1:
+            name = f"{name}#{calls}"
+        if isinstance(module, nn.RNNBase):
+            self._record_recurrent(name, module, args, kwargs, output)
+        elif torch.is_tensor(output) and output.is_floating_point() and output.numel() > 0:
+            self._record_layer(name, module, output)
+
+    def _record_layer(self, name: str, module: nn.Module, output: Tensor) -> None:
+        local = describe(name, module, output.detach(), self._after_convolution)
+        self.layers.append(local)
+
+        def keep_delta(delta: Tensor) -> None:
+            local.layer.delta = norms([delta]).item()
+
+        if isinstance(module, WEIGHTED):
+            self._on_gradient(output, keep_delta)
+
+    def _record_recurrent(
+        self, name: str, layer: nn.Module, args: Any, kwargs: Any, result: Any
+    ) -> None:
+        if type(layer).forward not in KNOWN_FORWARDS or is_parametrized(layer):
+            return
+        given = dict(zip(("input", "hx"), args, strict=False)) | kwargs
+        call = RecurrentCall(name, layer, _copied(given.get("input")), _copied(given.get("hx")))
         self.recurrent.append(call)
 
+        def keep_gradient(place: int, gradient: Tensor) -> None:
+            call.gradients[place] = gradient
+
+        output, final = result
+        if isinstance(output, PackedSequence):
+            output = output.data
+        for place, tensor in enumerate([output, *states_of(final)]):
+            self._on_gradient(tensor, partial(keep_gradient, place))
+
     def _on_gradient(self, tensor: Tensor, receive: Callable[[Tensor], None]) -> None:
-        # A view loses its hook when it is edited in place, and the tensor behind it does not.
-        base = tensor._base
-        whole = base is not None and base.numel() == tensor.numel() and base.is_contiguous()
-        watched = base if base is not None and whole and base.grad_fn else tensor
-        layout = None if watched is tensor else (tensor.shape, tensor.stride())
+        """Have the backward pass call `receive` with the tensor's gradient."""
+        hooked = _tensor_to_hook(tensor)
+        on_base = hooked is not tensor
+        shape, stride = tensor.shape, tensor.stride()
 
         def hook(gradient: Tensor | None) -> None:
-            self._in_backward = True
-            if gradient is not None:
-                gradient = gradient.detach()
-                receive(gradient.contiguous().as_strided(*layout) if layout else gradient)
+            self._backward_began = True
+            if gradient is None:
+                return
+            gradient = gradient.detach()
+            if on_base:
+                # Arrange the base's gradient as the view arranges the base's values.
+                gradient = gradient.contiguous().as_strided(shape, stride)
+            receive(gradient)
 
-        if watched.requires_grad:
-            watched.register_hook(hook)
+        if hooked.requires_grad:
+            hooked.register_hook(hook)
+
+
+def states_of(state: Any) -> list[Tensor]:
+    """A recurrent layer's state as a list: [h], or [h, c] for an LSTM, or [] for None."""
+    if state is None:
+        return []
+    return list(state) if isinstance(state, tuple | list) else [state]
+
+
+def _is_training_pass() -> bool:
+    """Whether the forward pass that is running is one that the optimizer will learn from.
+
+    Validation runs without gradients. Activation checkpointing repeats a forward pass in the
+    middle of a backward pass. Under torch.func or a tracer, the tensors cannot be read.
+    """
+    in_backward_pass = current_backward_pass() != NO_BACKWARD_PASS
+    return torch.is_grad_enabled() and not in_backward_pass and not under_transform()
+
+
+def _tensor_to_hook(tensor: Tensor) -> Tensor:
+    """The tensor itself, or its base if it is a view of the whole of another tensor.
+
+    A view loses its hook when it is edited in place, and its base does not.
+    """
+    base = base_of(tensor)
+    if base is None or base.grad_fn is None:
+        return tensor
+    if base.numel() == tensor.numel() and base.is_contiguous():
+        return base
+    return tensor
 
 
 def _copied(value: Any) -> Any:
-    """Safe from a loop that refills its input before the probe."""
+    """A copy of an input or a state, since a loop may refill the original before it is measured."""
+    if value is None:
+        return None
     if isinstance(value, PackedSequence):
         return value._replace(data=_copied(value.data))
     if isinstance(value, tuple | list):
-        return tuple(map(_copied, value))
-    return None if value is None else value.detach().clone()
-
-
-_KNOWN_INTERFACES = [kind.forward for kind in (RecurrentLayer, nn.RNN, nn.GRU, nn.LSTM)]
+        return tuple(_copied(item) for item in value)
+    return value.detach().clone()

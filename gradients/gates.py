@@ -1,6 +1,6 @@
 """The recurrent weights, gate by gate."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,52 +9,78 @@ from handgrad.gradients.statistics import norms
 from handgrad.models.recurrent.conversion import OURS
 from handgrad.models.recurrent.module import RecurrentModule
 
-SQUARINGS = 18  # for about five digits
+# This many squarings give a spectral radius to about five digits.
+SQUARINGS = 18
 
 
 def gate_scalars(model: nn.Module, gradients: Mapping[Tensor, Tensor]) -> dict[str, float]:
-    """For each gate's part of each W_hh that has one of `gradients`: its size and its spectrum."""
+    """The measures of each gate's block of W_hh, by tag, for every W_hh that is in `gradients`."""
     scalars = {}
     for module_name, module in model.named_modules():
-        kind = module if isinstance(module, RecurrentModule) else OURS.get(type(module))
-        for name, W_hh in module.named_parameters(recurse=False) if kind else ():
-            if (
-                kind is None
-                or not name.startswith("weight_hh")
-                or W_hh not in gradients
-                or W_hh.dim() != 2
-                or W_hh.is_complex()
-            ):
+        gates = _gate_names(module)
+        if not gates:
+            continue
+        for name, W_hh in module.named_parameters(recurse=False):
+            is_real_matrix = W_hh.dim() == 2 and not W_hh.is_complex()
+            if not (name.startswith("weight_hh") and is_real_matrix and W_hh in gradients):
                 continue
-            gates, suffix = kind.equations.gates, name.removeprefix("weight_hh")
-            W = W_hh.detach().double().unflatten(0, (len(gates), -1))
-            if (
-                W.shape[1] != W.shape[2]
-            ):  # from one step's units to the next, through the projection
-                W = (
-                    W
-                    @ getattr(module, f"weight_hr{suffix}", W[0].T.new_zeros(W[0].T.shape))
-                    .detach()
-                    .double()
-                )
-            radii, squared = spectral_radius(torch.cat([W, W.mT @ W])).chunk(2)
-            figures = {
-                "grad_norm": norms(gradients[W_hh].chunk(len(gates))),
-                "spectral_radius": radii,
-                "singular_value": squared.sqrt(),
-            }
-            layer = f"{module_name or type(module).__name__.lower()}{suffix.replace('_', '.', 1)}"
-            for figure, values in figures.items():
+            # The parameter weight_hh_l0 of the module lstm gets the tags gates/lstm.l0/...
+            suffix = name.removeprefix("weight_hh")
+            layer = (module_name or type(module).__name__.lower()) + suffix.replace("_", ".", 1)
+            blocks = _square_blocks(W_hh, getattr(module, f"weight_hr{suffix}", None), len(gates))
+            for measure, values in _measures(blocks, gradients[W_hh]).items():
                 for gate, value in zip(gates, values.tolist(), strict=True):
-                    scalars[f"gates/{layer}/{figure}/{gate}"] = value
+                    scalars[f"gates/{layer}/{measure}/{gate}"] = value
     return scalars
 
 
+def _gate_names(module: nn.Module) -> Sequence[str]:
+    """The gates of a recurrent module, handgrad's or torch.nn's. Any other module has none."""
+    if isinstance(module, RecurrentModule):
+        return module.equations.gates
+    if type(module) in OURS:
+        return OURS[type(module)].equations.gates
+    return ()
+
+
+def _square_blocks(W_hh: Tensor, W_hr: Tensor | None, gates: int) -> Tensor:
+    """For each gate, the square matrix that leads from one step's units to the next step's."""
+    blocks = W_hh.detach().double().unflatten(0, (gates, -1))
+    _, units, inputs = blocks.shape
+    if units == inputs:
+        return blocks
+    if W_hr is None:
+        return blocks.new_zeros(gates, units, units)
+    # An LSTM with a projection multiplies its units by W_hr before W_hh reads them.
+    return blocks @ W_hr.detach().double()
+
+
+def _measures(blocks: Tensor, gradient: Tensor) -> dict[str, Tensor]:
+    """Each measure's value for every gate."""
+    # The largest singular value of W is the square root of the spectral radius of WᵀW.
+    both = torch.cat([blocks, blocks.mT @ blocks])
+    radii, squared_singular_values = spectral_radius(both).chunk(2)
+    return {
+        "grad_norm": norms(gradient.chunk(len(blocks))),
+        "spectral_radius": radii,
+        "singular_value": squared_singular_values.sqrt(),
+    }
+
+
 def spectral_radius(W: Tensor) -> Tensor:
-    """ρ = lim ‖Wⁿ‖^(1/n), by repeated squaring: faster than eigenvalues, and safe from NaN."""
+    """The largest size of an eigenvalue, for each matrix of a batch.
+
+    It uses ρ = lim ‖Wⁿ‖^(1/n), and reaches a large n by squaring W again and again. That is faster
+    than finding the eigenvalues, and does not fail on NaN. To stay in range, W is divided by its
+    norm sₖ before squaring number k. Then log ρ = Σ log(sₖ) / 2ᵏ.
+    """
     sizes = []
     for _ in range(SQUARINGS + 1):
-        sizes.append(W.flatten(1).norm(dim=1))
-        W = (W / sizes[-1].clamp(min=1e-300)[:, None, None]).hardshrink(1e-100)  # no slow denormals
+        size = W.flatten(1).norm(dim=1)
+        sizes.append(size)
+        W = W / size.clamp(min=1e-300)[:, None, None]
+        # Tiny elements become zero, since processors are slow with the numbers nearest to zero.
+        W = W.hardshrink(1e-100)
         W = W @ W
-    return (0.5 ** torch.arange(SQUARINGS + 1).to(W) @ torch.stack(sizes).log()).exp()
+    halvings = 0.5 ** torch.arange(SQUARINGS + 1).to(W)
+    return (halvings @ torch.stack(sizes).log()).exp()

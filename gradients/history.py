@@ -11,13 +11,13 @@ from handgrad.storage.files import write_text
 
 @dataclass
 class Point:
-    """The steps since the point before."""
+    """A summary of the training steps since the previous point."""
 
     step: int
     peak: float  # the largest total gradient norm
     clipped_peak: float  # the largest after clipping
     loss: float | None  # the mean, if it is known
-    first_non_finite: tuple[int, str] | None = None  # a step, and where
+    first_non_finite: tuple[int, str] | None = None  # the step, and the parameter's name
 
 
 @dataclass
@@ -37,17 +37,17 @@ class Layer:
 
 @dataclass
 class ThroughTime:
-    """One direction of one recurrent layer: the gradient of one late step's loss, going back."""
+    """How one late step's gradient travels back through one direction of one recurrent layer."""
 
     name: str
     gated: bool
-    back: list[int]  # how many steps before that loss; at most a few hundred of them
-    norms: dict[str, list[float]]  # for each state, its gradient's norm there
+    back: list[int]  # distances back from that step; at most a few hundred of them
+    norms: dict[str, list[float]]  # for each state, its gradient's norm at each distance
     horizon: int  # how many steps back the gradient keeps 1% of its size
     growth: float  # its largest size, over its size at the loss
     unused: float | None  # how strongly the inputs past the horizon predict the error, in σ
-    saturated: dict[str, float]  # by gate
-    dead: float | None
+    saturated: dict[str, float]  # for each gate, the share of its values that are saturated
+    dead: float | None  # the share of ReLUs that were never on
 
 
 @dataclass
@@ -63,23 +63,25 @@ class Probe:
 
 @dataclass
 class History:
-    """With a `path`, each record is also added to that file as a line of JSON."""
+    """A run's records. With a `path`, each is also added to that file as a line of JSON."""
 
     points: list[Point] = field(default_factory=list)
     probes: list[Probe] = field(default_factory=list)
     path: Path | None = None
 
     def add(self, record: Point | Probe) -> None:
-        records: list[Any] = self.points if isinstance(record, Point) else self.probes
-        records.append(record)
+        if isinstance(record, Point):
+            self.points.append(record)
+        else:
+            self.probes.append(record)
         if self.path:
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(_line(record))
 
     @staticmethod
     def resumed(path: Path, step: int) -> "History":
-        """What the file has from before `step`. Whatever came later is being done again."""
-        old = History.read(path) if step and path.exists() else History()
+        """Keep the file's records from before `step`. The run is about to repeat the later ones."""
+        old = History.read(path) if step > 0 and path.exists() else History()
         points = [point for point in old.points if point.step < step]
         probes = [probe for probe in old.probes if probe.step < step]
         write_text(path, "".join([*map(_line, points), *map(_line, probes)]))
@@ -87,18 +89,23 @@ class History:
 
     @staticmethod
     def read(path: Path) -> "History":
-        """A run that is still going, or was killed, may have left its last line unfinished."""
+        """Read the whole lines. A run that is going, or was killed, may leave half of one."""
         history = History()
-        for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], start=1):
+        *whole_lines, _ = path.read_bytes().split(b"\n")
+        for number, line in enumerate(whole_lines, start=1):
             try:
-                record = json.loads(line)
-                if "layers" in record:
-                    record["layers"] = [Layer(**layer) for layer in record["layers"]]
-                    record["through_time"] = [ThroughTime(**t) for t in record["through_time"]]
-                history.add(Probe(**record) if "layers" in record else Point(**record))
+                history.add(_record(json.loads(line)))
             except (ValueError, TypeError, KeyError) as error:
                 raise UserError(f"{path} is damaged at line {number}") from error
         return history
+
+
+def _record(fields: dict[str, Any]) -> Point | Probe:
+    if "layers" not in fields:
+        return Point(**fields)
+    fields["layers"] = [Layer(**layer) for layer in fields["layers"]]
+    fields["through_time"] = [ThroughTime(**record) for record in fields["through_time"]]
+    return Probe(**fields)
 
 
 def _line(record: Point | Probe) -> str:

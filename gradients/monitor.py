@@ -1,19 +1,22 @@
 """The Lightning callback that watches gradients."""
 
 from collections.abc import Mapping
+from functools import partial, reduce
 from math import isfinite
 from typing import Any
 
+import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.utilities.apply_func import move_data_to_device
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy
-from torch import Tensor, device, distributed
+from torch import Tensor, distributed
 from torch.optim import Optimizer
 
 from handgrad.errors import require_positive
 from handgrad.gradients.diagnosis import Finding
 from handgrad.gradients.history import History
+from handgrad.gradients.probes import gather_alone
 from handgrad.gradients.watcher import GradientWatcher
 
 
@@ -29,7 +32,8 @@ class GradientMonitor(Callback):
     ) -> None:
         require_positive(points=points, probes=probes)
         self.options: dict[str, Any] = {"points": points, "probes": probes, "include": include}
-        self.verbose = self._prints = verbose
+        self.verbose = verbose
+        self._prints = verbose
         self._watchers: dict[Optimizer, GradientWatcher] = {}
         self._findings: list[Finding] = []
         self._losses: list[Tensor] = []
@@ -38,42 +42,37 @@ class GradientMonitor(Callback):
     @property
     def findings(self) -> list[Finding]:
         """What looks wrong so far, or in the latest fit."""
-        return self._findings + [f for watcher in self._watchers.values() for f in watcher.findings]
+        findings = list(self._findings)
+        for watcher in self._watchers.values():
+            findings += watcher.findings
+        return findings
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._findings = []
-        shared = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 1
-        if not (trainer.is_global_zero or shared):
+        # Under DDP every process measures its part of the batch. Only rank 0 ever writes.
+        ddp = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 1
+        if not (trainer.is_global_zero or ddp):
             return
         self._prints = self.verbose and trainer.is_global_zero
-        endless = trainer.max_epochs == -1 and trainer.max_steps == -1
-        total = -1 if endless else trainer.estimated_stepping_batches
-        board = next((x for x in trainer.loggers if isinstance(x, TensorBoardLogger)), None)
+        tensorboard = _tensorboard_logger(trainer)
 
-        board = board if trainer.is_global_zero else None
-
-        def gather(mine: Any) -> list[Any]:
-            every = [mine] * (trainer.world_size if shared else 1)
-            if shared:
-                distributed.all_gather_object(every, move_data_to_device(mine, device("cpu")))
-            return every
-
-        def also_log(scalars: Mapping[str, float], step: int) -> None:
+        def log_to_the_others(scalars: Mapping[str, float], step: int) -> None:
             for logger in trainer.loggers:
-                if logger is not board and trainer.is_global_zero:
+                if logger is not tensorboard and trainer.is_global_zero:
                     logger.log_metrics(dict(scalars), step)
 
+        total_steps = _total_steps(trainer)
         for place, optimizer in enumerate(trainer.optimizers):
             self._watchers[optimizer] = GradientWatcher(
                 pl_module,
                 optimizer,
-                board.experiment if board else None,
-                total_steps=int(total) if isfinite(total) and total > 0 else None,
-                scaler=getattr(trainer.precision_plugin, "scaler", None),
+                tensorboard.experiment if tensorboard else None,
+                total_steps=total_steps,
+                scaler=_loss_scaler(trainer),
                 first_step=trainer.global_step // len(trainer.optimizers),
-                label=f"_optimizer{place}" if place else "",
-                also_log=also_log,
-                gather=gather,
+                label=f"_optimizer{place}" if place > 0 else "",
+                also_log=log_to_the_others,
+                gather=partial(_gather, trainer.world_size) if ddp else gather_alone,
                 **self.options,
             )
         self.histories = [watcher.history for watcher in self._watchers.values()]
@@ -81,19 +80,23 @@ class GradientMonitor(Callback):
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        """Lightning has already divided the loss among micro-batches, and scaled it."""
-        if self._watchers and loss.numel() == 1:
-            scaler: Any = getattr(trainer.precision_plugin, "scaler", None)
-            scaled = scaler is not None and scaler.is_enabled()
-            self._losses.append(
-                loss.detach() / scaler._get_scale_async() if scaled else loss.detach()
-            )
+        """Keep the loss, which Lightning has already divided by the number of micro-batches."""
+        if not self._watchers or loss.numel() != 1:
+            return
+        loss = loss.detach()
+        scaler = _loss_scaler(trainer)
+        if scaler is not None and scaler.is_enabled():
+            # Scaling 1 gives the loss scale as a tensor. `get_scale` would wait for the GPU.
+            one = torch.ones((), dtype=torch.float32, device=loss.device)
+            loss = loss / scaler.scale(one)
+        self._losses.append(loss)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        if watcher := self._watchers.get(optimizer):
-            loss = sum(self._losses[1:], self._losses[0]) if self._losses else None
+        watcher = self._watchers.get(optimizer)
+        if watcher is not None:
+            loss = reduce(torch.add, self._losses) if self._losses else None
             watcher.observe(loss, may_be_last=trainer.is_last_batch or trainer.should_stop)
         self._losses.clear()
 
@@ -103,11 +106,42 @@ class GradientMonitor(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._close()  # the steps just before a failure matter most
+        """Write what was measured, since the steps just before a failure matter most."""
+        self._close()
 
     def _close(self) -> None:
-        while self._watchers:
-            findings = self._watchers.pop(next(iter(self._watchers))).close()
+        for optimizer in list(self._watchers):
+            findings = self._watchers.pop(optimizer).close()
             self._findings += findings
-            for finding in findings if self._prints else ():
-                print(finding)
+            if self._prints:
+                for finding in findings:
+                    print(finding)
+
+
+def _tensorboard_logger(trainer: Trainer) -> TensorBoardLogger | None:
+    """The first one, if there is one and this process is the one that writes."""
+    if trainer.is_global_zero:
+        for logger in trainer.loggers:
+            if isinstance(logger, TensorBoardLogger):
+                return logger
+    return None
+
+
+def _loss_scaler(trainer: Trainer) -> Any:
+    """The `GradScaler` of float16 training, or None."""
+    return getattr(trainer.precision_plugin, "scaler", None)
+
+
+def _total_steps(trainer: Trainer) -> int | None:
+    """How many optimizer steps the fit will take, if that is known."""
+    if trainer.max_epochs == -1 and trainer.max_steps == -1:
+        return None
+    total = trainer.estimated_stepping_batches
+    return int(total) if isfinite(total) and total > 0 else None
+
+
+def _gather(processes: int, mine: Any) -> list[Any]:
+    """Every process's value, with its tensors on the CPU."""
+    gathered: list[Any] = [None] * processes
+    distributed.all_gather_object(gathered, move_data_to_device(mine, torch.device("cpu")))
+    return gathered

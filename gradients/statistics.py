@@ -8,13 +8,20 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from handgrad.private_apis.torch_gradients import float64_norms
+
 BUCKETS = 30
+# float32 can sum the squares of a row of up to this many elements without losing digits.
+SHORT_ROW = 8192
 
 
 def elements(tensor: Tensor) -> Tensor:
     """The real numbers that a tensor stores, whether it is dense, sparse or complex."""
-    tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
@@ -22,22 +29,21 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
 
     In float32, the square of 1e-23 is 0 and the square of 1e20 is infinite.
     """
-    parts = [elements(tensor) for tensor in tensors]
-    if parts[0].is_cpu:  # here it costs nothing to see whether float32's range sufficed
-        quick = _in_float64([_row_norms(part) for part in parts])
+    reals = [elements(tensor) for tensor in tensors]
+    if reals[0].is_cpu:
+        # On the CPU it is faster to do most of the sums in float32, and to start again in the rare
+        # case that its range was too small. On a GPU, looking at the result would mean waiting.
+        quick = float64_norms([_shortened(tensor) for tensor in reals])
         if all(1e-10 < norm < 1e15 for norm in quick.tolist()):
             return quick
-    return _in_float64(parts)
+    return float64_norms(reals)
 
 
-def _in_float64(tensors: list[Tensor]) -> Tensor:
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float64))
-
-
-def _row_norms(tensor: Tensor) -> Tensor:
-    """They have the same norm as the matrix, and a short row loses no digits in float32."""
-    short_rows = tensor.dim() == 2 and tensor.shape[1] <= 8192 and tensor.dtype == torch.float32
-    return vector_norm(tensor, dim=1) if short_rows else tensor
+def _shortened(tensor: Tensor) -> Tensor:
+    """A tensor with the same norm: for a float32 matrix with short rows, the norms of its rows."""
+    if tensor.dim() == 2 and tensor.shape[1] <= SHORT_ROW and tensor.dtype == torch.float32:
+        return vector_norm(tensor, dim=1)
+    return tensor
 
 
 class Histogram(NamedTuple):
@@ -48,7 +54,7 @@ class Histogram(NamedTuple):
 
 
 def flat(tensor: Tensor) -> Tensor:
-    """Its numbers in a row, on the CPU, in at least float32."""
+    """The tensor's numbers in one dimension, on the CPU, in at least float32."""
     values = elements(tensor.detach())
     return values.to("cpu", torch.promote_types(values.dtype, torch.float32)).flatten()
 
@@ -61,10 +67,15 @@ def histogram(tensor: Tensor) -> Histogram | None:
     low, high = (bound.item() for bound in values.aminmax())
     if not (isfinite(low) and isfinite(high)):
         return histogram(values[values.isfinite()])
-    if not (1e-10 < high - low < 1e10 and len(values) < 2**24):  # past what float32 can count
+    # float32 cannot split an extreme range into buckets, and cannot count past 2²⁴.
+    fits_float32 = 1e-10 < high - low < 1e10 and len(values) < 2**24
+    if not fits_float32:
         values = values.double()
-    sums = values.sum().item(), values.dot(values).item()
-    if not 1e-300 < high - low < 1e300:  # all equal, or as good as
-        return Histogram([low, high], [len(values)], *sums)
-    edges = [low + (high - low) * place / BUCKETS for place in range(BUCKETS)]
-    return Histogram([*edges, high], values.histc(BUCKETS, low, high).long().tolist(), *sums)
+    total = values.sum().item()
+    total_of_squares = values.dot(values).item()
+    if not 1e-300 < high - low < 1e300:
+        # The values are all equal, or not even float64 can split their range. They get one bucket.
+        return Histogram([low, high], [len(values)], total, total_of_squares)
+    lower_edges = [low + (high - low) * place / BUCKETS for place in range(BUCKETS)]
+    counts = values.histc(BUCKETS, low, high).long().tolist()
+    return Histogram([*lower_edges, high], counts, total, total_of_squares)

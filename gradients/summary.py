@@ -5,13 +5,23 @@ from handgrad.gradients.history import History
 
 
 def summary(history: History) -> dict[str, float]:
-    """The peak is the whole run's. The ratios are its first step's, before learning hides them."""
-    found = {"gradient/peak": max((point.peak for point in history.points), default=None)}
-    if history.probes:
-        first, last = history.probes[0], history.probes[-1]
-        found["gradient/first_layer"] = depth_ratio(first)
-        for start, end in zip(first.through_time[:1], last.through_time, strict=False):
-            norms = start.norms["h"]
-            found["gradient/first_step"] = norms[-1] / norms[0] if norms[0] else None
-            found["gradient/horizon"] = end.horizon
-    return {name: value for name, value in found.items() if value is not None}
+    """The run's largest gradient norm, how much gradient reaches back, and its final horizon.
+
+    How much reaches the first layer, and the first time step, is taken from the start of the run,
+    because learning soon hides how the starting weights behaved.
+    """
+    metrics: dict[str, float] = {}
+    if history.points:
+        metrics["gradient/peak"] = max(point.peak for point in history.points)
+    if not history.probes:
+        return metrics
+    first, last = history.probes[0], history.probes[-1]
+    ratio = depth_ratio(first)
+    if ratio is not None:
+        metrics["gradient/first_layer"] = ratio
+    if first.through_time and last.through_time:
+        norms = first.through_time[0].norms["h"]
+        if norms[0] != 0:
+            metrics["gradient/first_step"] = norms[-1] / norms[0]
+        metrics["gradient/horizon"] = last.through_time[0].horizon
+    return metrics

@@ -1,8 +1,9 @@
 """How far back in time a recurrent layer's gradient reaches.
 
-A loss at every step tops the gradient up at every step, which hides any decay. So the layer runs
-again on some of the batch, without dropout, and gets only the gradient of each sequence's last step
-that had any. Steps after that one, such as padding, never count.
+If there is a loss at every step, each step adds new gradient, which hides any decay. So the layer
+runs again on some of the batch, without dropout, and each sequence gets the gradient of one step
+only. That step is the sequence's *anchor*: the last step that had any gradient. Steps after the
+anchor, such as padding, never count.
 """
 
 from collections.abc import Iterator
@@ -14,110 +15,164 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from handgrad.gradients.capture import states_of
 from handgrad.gradients.excerpts import Excerpt
 from handgrad.gradients.history import ThroughTime
 from handgrad.gradients.layers import dead_share, saturated_share
 from handgrad.models import trace
 from handgrad.models.recurrent.tracing import Trace
 
-KEPT = 0.01  # the share of its size that the gradient keeps within the horizon
+# The memory horizon is how many steps back the gradient keeps this share of its size.
+KEPT = 0.01
+# A record keeps the gradient's norm at no more than this many evenly spaced distances.
 MOST_DISTANCES = 200
+# With fewer sequences than this, chance could explain any likeness of inputs and errors.
+LEAST_SEQUENCES = 8
+
+GateValues = dict[str, Tensor]
 
 
-def measure(excerpt: Excerpt, scale: float) -> Iterator[tuple[ThroughTime, dict[str, Tensor]]]:
-    """For each layer and direction: its record, and its gates' values. `scale` is the loss's."""
+def measure(excerpt: Excerpt, loss_scale: float) -> Iterator[tuple[ThroughTime, GateValues]]:
+    """For each stacked layer and each direction: its record, and the values of its gates."""
     layer, tensors = excerpt.layer, excerpt.tensors
-    x, lengths = tensors["x"], tensors["lengths"][0, :, 0].cpu()
-    states = tuple(tensor for key, tensor in tensors.items() if key.startswith("state"))
-    packed = pack_padded_sequence(x.requires_grad_(), lengths, enforce_sorted=False)
+    x = tensors["x"].requires_grad_()
+    lengths = tensors["lengths"][0, :, 0]
+    hx = None
+    if "state0" in tensors:
+        hx = tuple(tensor for key, tensor in tensors.items() if key.startswith("state"))
+    packed = pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False)
     with trace(layer) as traces:
-        output, final = layer.forward(packed, states or None)
-    results = [pad_packed_sequence(output, total_length=len(x))[0]]
-    results += final if isinstance(final, tuple) else [final]
-    arrived = [
-        tensors[f"gradient{place}"] / scale
-        if f"gradient{place}" in tensors
-        else torch.zeros_like(result)
-        for place, result in enumerate(results)
-    ]
+        packed_output, final = layer.forward(packed, hx)
+    output, _ = pad_packed_sequence(packed_output, total_length=len(x))
+    results = [output, *states_of(final)]
 
-    directions = 1 + layer.bidirectional
+    # These are the gradients that reached the results in the real backward pass.
+    arrived = []
+    for place, result in enumerate(results):
+        gradient = tensors.get(f"gradient{place}")
+        arrived.append(torch.zeros_like(result) if gradient is None else gradient / loss_scale)
+
+    lengths = lengths.to(x.device)
+    directions = 2 if layer.bidirectional else 1
     for direction in range(directions):
-        late, anchors = _late_part(arrived, lengths.to(x.device), direction, directions)
-        if not any(gradient.any() for gradient in late):
+        anchored, anchors = _at_anchors(arrived, lengths, direction, directions)
+        if not any(gradient.any() for gradient in anchored):
             continue
-        torch.autograd.grad(results, x, late, retain_graph=True)
-        # Row k of `steps` is each sequence's time step k before its anchor, in this direction.
+        # This backward pass fills the traces with each step's gradients.
+        torch.autograd.grad(results, x, anchored, retain_graph=True)
+        # Row k of `steps` is the time step that each sequence read k steps before its anchor.
         back = torch.arange(len(x), device=x.device)[:, None]
-        steps = anchors + back if direction else anchors - back
-        real = (steps >= 0) & (steps < lengths.to(x.device)) & (anchors >= 0)
+        steps = anchors + back if direction == 1 else anchors - back
+        exists = (steps >= 0) & (steps < lengths) & (anchors >= 0)
         for key in list(traces)[direction::directions]:
-            yield _record(f"{excerpt.name}.{key}", layer, traces[key], x.detach(), steps, real)
+            yield _record(f"{excerpt.name}.{key}", layer, traces[key], x.detach(), steps, exists)
 
 
-def _late_part(
+def _at_anchors(
     arrived: list[Tensor], lengths: Tensor, direction: int, directions: int
 ) -> tuple[list[Tensor], Tensor]:
-    """One direction's gradients at each sequence's anchor alone, and the anchors (−1 for none)."""
-    late = [torch.zeros_like(gradient) for gradient in arrived]
-    for to, gradient in zip(late[1:], arrived[1:], strict=True):
-        to[direction::directions] = gradient[direction::directions]
-    d_output, to = (t.chunk(directions, dim=2)[direction] for t in (arrived[0], late[0]))
-    reached, sequences = d_output.ne(0).any(2), torch.arange(len(lengths), device=lengths.device)
-    ends = torch.zeros_like(lengths) if direction else lengths - 1
-    reached[ends, sequences] |= torch.cat(late[1:], dim=2).ne(0).any(2).any(0)
-    first, last = reached.int().argmax(0), len(reached) - 1 - reached.flip(0).int().argmax(0)
-    anchors = first if direction else last
-    to[anchors, sequences] = d_output[anchors, sequences]
-    return late, torch.where(reached.any(0), anchors, -1)
+    """The gradients with zeros everywhere but at one direction's anchors, and those anchors.
+
+    `arrived` has the output's gradient and then the final states'. Direction 1 reads backwards,
+    so its last step is time step 0. A sequence that got no gradient has the anchor −1.
+    """
+    d_output, *d_states = arrived
+    kept_output, *kept_states = [torch.zeros_like(gradient) for gradient in arrived]
+    for kept, d_state in zip(kept_states, d_states, strict=True):
+        kept[direction::directions] = d_state[direction::directions]
+
+    # Find the steps that got a gradient. A final state's counts for the last step that was read.
+    d_own_output = d_output.chunk(directions, dim=2)[direction]  # (time, sequences, units)
+    reached = d_own_output.ne(0).any(2)  # (time, sequences)
+    sequences = torch.arange(len(lengths), device=lengths.device)
+    ends = torch.zeros_like(lengths) if direction == 1 else lengths - 1
+    reached[ends, sequences] |= torch.cat(kept_states, dim=2).ne(0).any(2).any(0)
+
+    # argmax gives the first place that is true.
+    if direction == 1:
+        anchors = reached.int().argmax(0)
+    else:
+        anchors = len(reached) - 1 - reached.flip(0).int().argmax(0)
+    kept_own_output = kept_output.chunk(directions, dim=2)[direction]
+    kept_own_output[anchors, sequences] = d_own_output[anchors, sequences]
+    return [kept_output, *kept_states], torch.where(reached.any(0), anchors, -1)
 
 
 def _record(
-    name: str, layer: Any, traced: Trace, x: Tensor, steps: Tensor, real: Tensor
-) -> tuple[ThroughTime, dict[str, Tensor]]:
-    real = real[: int(real.any(1).sum())]
-    index = steps[: len(real)].clamp(0, len(x) - 1), torch.arange(real.shape[1], device=x.device)
-    grads = {state: gradient[index].double() for state, gradient in traced.grads.items()}
-    # For each distance, the root mean square over the sequences that reach so far back.
-    norms = {
-        s: (g.square().sum(2).where(real, 0).sum(1) / real.sum(1)).sqrt().cpu().numpy()
-        for s, g in grads.items()
-    }
-    size = np.hypot.reduce(list(norms.values()))
-    with np.errstate(all="ignore"):
-        faded, growth = np.flatnonzero(size < KEPT * size[0]), float(size.max() / size[0])
-    horizon = int(faded[0]) - 1 if faded.size else len(size) - 1
+    name: str, layer: Any, traced: Trace, x: Tensor, steps: Tensor, exists: Tensor
+) -> tuple[ThroughTime, GateValues]:
+    """`steps` and `exists` are shaped (distance, sequences), and `exists` marks the real steps."""
+    distances = int(exists.any(1).sum())
+    exists = exists[:distances]
+    # Indexing a tensor with this orders its time steps by their distance from the anchor.
+    sequences = torch.arange(exists.shape[1], device=x.device)
+    by_distance = steps[:distances].clamp(0, len(x) - 1), sequences
 
-    values = {key: value[index][real] for key, value in traced.values.items()}
-    gated = len(layer.equations.gates) > 1
+    gradients = {state: gradient[by_distance].double() for state, gradient in traced.grads.items()}
+    norms = {state: _norm_by_distance(gradient, exists) for state, gradient in gradients.items()}
+    horizon, growth = _horizon_and_growth(np.hypot.reduce(list(norms.values())))
+    far_inputs = (x[by_distance] * exists[:, :, None])[horizon + 1 :]
+
+    values = {key: value[by_distance][exists] for key, value in traced.values.items()}
     gates = {key: value for key, value in values.items() if key in layer.equations.gates}
-    bounded = {key: value for key, value in gates.items() if value.abs().max() <= 1}
     relu = getattr(layer, "nonlinearity", "") == "relu"
-    saturated = (
-        {}
-        if relu
-        else {k: saturated_share(v, is_sigmoid=bool(v.min() >= 0)) for k, v in bounded.items()}
-    )
-    far = (x[index] * real[:, :, None])[horizon + 1 :]
-    shown = np.unique(np.linspace(0, len(size) - 1, MOST_DISTANCES).round().astype(int))
+
+    back = np.unique(np.linspace(0, distances - 1, MOST_DISTANCES).round().astype(int))
     record = ThroughTime(
-        name, gated, shown.tolist(), {state: norm[shown].tolist() for state, norm in norms.items()},
-        horizon, growth, _dependence(far.transpose(0, 1).flatten(1), grads["h"][0]),
-        saturated, dead_share(values["h"]) if relu else None,
-    )  # fmt: skip
+        name,
+        gated=len(layer.equations.gates) > 1,
+        back=back.tolist(),
+        norms={state: norm[back].tolist() for state, norm in norms.items()},
+        horizon=horizon,
+        growth=growth,
+        unused=_dependence(far_inputs.transpose(0, 1).flatten(1), gradients["h"][0]),
+        saturated={} if relu else _saturated_shares(gates),
+        dead=dead_share(values["h"]) if relu else None,
+    )
     return record, gates
 
 
-def _dependence(inputs: Tensor, errors: Tensor) -> float | None:
-    """Whether sequences with alike inputs have alike errors, in deviations from chance.
+def _norm_by_distance(gradient: Tensor, exists: Tensor) -> np.ndarray:
+    """The root mean square of the gradient's norm, over the sequences that reach so far back."""
+    squared_norms = gradient.square().sum(2).where(exists, 0)
+    return (squared_norms.sum(1) / exists.sum(1)).sqrt().cpu().numpy()
 
-    It is about 0 when the task needs nothing from those inputs, however fast the gradient fades.
+
+def _horizon_and_growth(size: np.ndarray) -> tuple[int, float]:
+    """`size` is the norm of all the states' gradients together, at each distance."""
+    with np.errstate(all="ignore"):
+        faded = np.flatnonzero(size < KEPT * size[0])
+        growth = float(size.max() / size[0])
+    first_faded = int(faded[0]) if len(faded) > 0 else len(size)
+    return first_faded - 1, growth
+
+
+def _saturated_shares(gates: GateValues) -> dict[str, float]:
+    """A gate counts as a sigmoid if its values lie in [0, 1], and as a tanh if in [−1, 1]."""
+    shares = {}
+    for gate, values in gates.items():
+        if values.abs().max() <= 1:
+            shares[gate] = saturated_share(values, is_sigmoid=bool(values.min() >= 0))
+    return shares
+
+
+def _dependence(inputs: Tensor, errors: Tensor) -> float | None:
+    """How strongly sequences with similar inputs have similar errors. Each row is a sequence.
+
+    The unit is the standard deviation that chance alone would give. The result is about 0 when the
+    task needs nothing from those inputs, however fast the gradient fades.
     """
-    if len(inputs) < 8 or inputs.shape[1] == 0:
+    if len(inputs) < LEAST_SEQUENCES or inputs.shape[1] == 0:
         return None
-    inputs, errors = (
-        nn.functional.normalize(t - t.mean(0), eps=1e-300) for t in (inputs.double(), errors)
-    )
-    pairs = tuple(torch.tril_indices(len(inputs), len(inputs), -1, device=inputs.device))
-    likeness = torch.stack([(t @ t.T)[pairs] for t in (inputs, errors)])
-    return likeness.corrcoef()[0, 1].nan_to_num().item() * sqrt(likeness.shape[1])
+    similarities = torch.stack([_similarities(inputs.double()), _similarities(errors)])
+    correlation = similarities.corrcoef()[0, 1].nan_to_num().item()
+    # By chance, a correlation over n pairs has a standard deviation of 1 / √n.
+    pairs = similarities.shape[1]
+    return correlation * sqrt(pairs)
+
+
+def _similarities(rows: Tensor) -> Tensor:
+    """For each pair of rows, the cosine of the angle between them, seen from the rows' mean."""
+    directions = nn.functional.normalize(rows - rows.mean(0), eps=1e-300)
+    first, second = torch.tril_indices(len(rows), len(rows), -1, device=rows.device)
+    return (directions @ directions.T)[first, second]

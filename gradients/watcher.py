@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from math import log10, sqrt
+from math import isfinite, log10
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -12,31 +12,40 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from handgrad.errors import UserError, require_positive
-from handgrad.gradients import through_time
-from handgrad.gradients.board import Board, Snapshot, probe_scalars
+from handgrad.gradients.board import Board, Snapshot
+from handgrad.gradients.cadence import Cadence
 from handgrad.gradients.capture import Capture
 from handgrad.gradients.diagnosis import Finding, depth_ratio, diagnose
-from handgrad.gradients.excerpts import excerpt_of
 from handgrad.gradients.gates import gate_scalars
 from handgrad.gradients.history import History, Probe
-from handgrad.gradients.layers import merged
+from handgrad.gradients.probes import (
+    Gather,
+    MeasuredPass,
+    gather_alone,
+    matrix_gradient_sizes,
+    measure_pass,
+    probe_scalars,
+)
 from handgrad.gradients.statistics import norms
-from handgrad.gradients.window import Cadence, Measured, Window
+from handgrad.gradients.tally import StepNorms, Tally
+from handgrad.private_apis.torch_gradients import edit_count, is_still_scaled
 from handgrad.storage.files import HISTORY
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
-PICTURE_SECONDS = 120  # between pictures, in a long run
+# In a long run, the pictures are drawn again at the first probe after this many seconds.
+PICTURE_SECONDS = 120
 
 
 def name_filter(pattern: str | None, model: nn.Module) -> Callable[[str], Any]:
+    """A function that tells whether a name matches. The pattern must match some parameter."""
     try:
         search = re.compile(pattern or "").search
     except re.error as error:
         raise UserError(f"the filter {pattern!r} is not a regular expression: {error}") from None
     names = [name for name, _ in model.named_parameters()]
-    if names and not any(map(search, names)):
+    if names and not any(search(name) for name in names):
         raise UserError(f"the filter {pattern!r} matches no parameter's name, such as {names[0]}")
     return search
 
@@ -47,6 +56,9 @@ class GradientWatcher:
     Norms are measured at every step and written about `points` times in `total_steps`. About
     `probes` steps get a close look. `include`, a regular expression, limits which parameters and
     layers get tags of their own; totals and findings still cover all. Nothing in training changes.
+
+    `label` is added to the tags of the totals, to tell several optimizers apart. `also_log` gets
+    every scalar that the writer gets. Under DDP, `gather` collects a value from each process.
     """
 
     def __init__(
@@ -61,33 +73,43 @@ class GradientWatcher:
         include: str | None = None,
         scaler: Any = None,
         first_step: int = 0,
-        label: str = "",  # added to the totals' tags, to tell optimizers apart
+        label: str = "",
         also_log: Callable[[Mapping[str, float], int], None] | None = None,
-        gather: Callable[[Any], list[Any]] = lambda mine: [mine],  # from each process, under DDP
+        gather: Gather = gather_alone,
     ) -> None:
         require_positive(points=points, probes=probes)
-        self.model, self.optimizer, self.scaler, self.step = model, optimizer, scaler, first_step
-        self._included, self._label, self._also_log = name_filter(include, model), label, also_log
+        self.model = model
+        self.optimizer = optimizer
+        self.scaler = scaler
+        self.step = first_step
+        self._included = name_filter(include, model)
+        self._label = label
+        self._also_log = also_log
+        self._gather = gather
+
         self._names: dict[Tensor, str] = {
             parameter: name for name, parameter in model.named_parameters()
         }
+        self._parameters: list[Tensor] = []
+        self._group_count = 0
+
         self._points = Cadence(points, total_steps, full=5000)
         self._probes = Cadence(probes, total_steps, full=2000)
-        self._groups = 0
-        self._parameters: list[Tensor] = []
-        self._window = Window(skips_overflows=scaler is not None)
+        self._tally = Tally(skips_overflows=scaler is not None)
+        self.history = _open_history(writer, label, first_step)
         self._board = Board(writer) if writer else None
-        folder = Path(writer.get_logdir()) if writer else None
-        path = folder / HISTORY.format(label) if folder and folder.is_dir() else None
-        self.history = History.resumed(path, first_step) if path else History()
-        self._gather = gather
-        self._versions: list[tuple[Tensor, int]] = []  # of the gradients, to notice clipping
-        self._weights_before: dict[Tensor, Tensor] = {}
+        self._pictures_drawn_at = monotonic()
         self._last_snapshot: tuple[Snapshot, int] | None = None
-        self._drawn, self._unfinished = monotonic(), False
+
+        # A step is open from `observe` until the optimizer has stepped. Meanwhile the watcher
+        # keeps what it needs to notice clipping and, at a probe, to measure the update.
+        self._step_is_open = False
+        self._edit_counts: list[tuple[Tensor, int]] = []
+        self._weights_before: dict[Tensor, Tensor] = {}
+
+        self._hook = optimizer.register_step_post_hook(self._after_optimizer_step)
         self._capture: Capture | None = None
-        self._hook = optimizer.register_step_post_hook(self._after_step)
-        self._prepare()
+        self._capture_if_due()
 
     @property
     def findings(self) -> list[Finding]:
@@ -95,161 +117,222 @@ class GradientWatcher:
 
     @torch.no_grad()
     def observe(self, loss: Tensor | None = None, may_be_last: bool = False) -> None:
-        """With `may_be_last`, this step gets histograms if no other follows it."""
-        if self._unfinished and isinstance(self.optimizer, LBFGS):
-            return  # a trial point within the same step
-        self._finish_step()  # a loss scaler may have skipped the optimizer, and its hook
-        gradients = {p: gradient for p in self._stepped() if (gradient := p.grad) is not None}
+        """Measure this step's gradients.
+
+        With `may_be_last`, this step gets histograms if no other follows it.
+        """
+        if self._step_is_open and isinstance(self.optimizer, LBFGS):
+            # L-BFGS tries several points within one step, and only the first counts.
+            return
+        # The step before is still open if a loss scaler skipped the optimizer, and so its hook.
+        self._finish_step()
+        gradients = self._gradients()
         if not gradients:
             self.step += 1
             return
-        self._versions = [(gradient, gradient._version) for gradient in gradients.values()]
-        if self._still_scaled():
-            scale, self._versions = self.scaler.get_scale(), []
-            gradients = {p: gradient / scale for p, gradient in gradients.items()}
+
+        if self.scaler is not None and is_still_scaled(self.scaler, self.optimizer):
+            # A fused optimizer removes the loss scale inside its own step. That edits the
+            # gradients, so here an edit is no sign of clipping.
+            scale = self.scaler.get_scale()
+            gradients = {parameter: gradient / scale for parameter, gradient in gradients.items()}
+        else:
+            self._edit_counts = [(each, edit_count(each)) for each in gradients.values()]
         sizes = norms(list(gradients.values()))
-        names = tuple(self._names[p] for p in gradients)
-        self._window.add(Measured(self.step, names, sizes, None if loss is None else loss.detach()))
-        self._unfinished = True
-        if (self._capture or may_be_last) and (self.scaler is None or sizes.isfinite().all()):
-            shown = {
-                self._names[p]: (p, g)
-                for p, g in gradients.items()
-                if self._included(self._names[p])
-            }
-            self._last_snapshot = None
-            if self._capture:
-                self._probe(self._capture, gradients, sizes, shown)
-            elif self._board:
-                self._last_snapshot = (
-                    {n: (p.clone(), g.clone()) for n, (p, g) in shown.items()},
-                    self.step,
-                )
+        names = tuple(self._names[parameter] for parameter in gradients)
+        self._tally.add(StepNorms(self.step, names, sizes, None if loss is None else loss.detach()))
+        self._step_is_open = True
+
+        if self._capture is None and not may_be_last:
+            return
+        if self.scaler is not None and not sizes.isfinite().all():
+            # The loss scaler will skip this step, so the close look waits for the next one.
+            return
+        self._last_snapshot = None
+        if self._capture is not None:
+            self._probe(self._capture, gradients, sizes)
+        elif self._board:
+            self._keep_snapshot(gradients)
 
     def close(self) -> list[Finding]:
         """Write what is left, draw the pictures, and return the findings."""
         self._finish_step()
         self._hook.remove()
-        if self._capture:
+        if self._capture is not None:
             self._capture.remove()
-        self._write_point(self.step - 1)
+        last_step = self.step - 1
+        self._write_point(last_step)
         findings = self.findings
         if self._board and self.history.points:
             if self._last_snapshot:
-                self._board.snapshot(*self._last_snapshot)
-            self._board.pictures(self.history, self.step - 1)
-            self._board.findings(map(str, findings), self.step - 1)
+                snapshot, step = self._last_snapshot
+                self._board.snapshot(snapshot, step)
+            self._board.pictures(self.history, last_step)
+            self._board.findings(map(str, findings), last_step)
             self._board.writer.flush()
-        self._capture = self._last_snapshot = self._board = None
+        self._capture = None
+        self._last_snapshot = None
+        self._board = None
         return findings
 
-    def _stepped(self) -> list[Tensor]:
-        """The optimizer's parameters, in the model's order. Fine-tuning may add groups."""
+    # What happens at every step.
+
+    def _optimized_parameters(self) -> list[Tensor]:
+        """The optimizer's parameters, in the model's order."""
         groups = self.optimizer.param_groups
-        if len(groups) != self._groups:
-            own = {p for group in groups for p in group["params"]}
-            self._groups, self._parameters = len(groups), [p for p in self._names if p in own]
+        # Fine-tuning may add a group in the middle of a run.
+        if len(groups) != self._group_count:
+            optimized = {parameter for group in groups for parameter in group["params"]}
+            self._parameters = [parameter for parameter in self._names if parameter in optimized]
+            self._group_count = len(groups)
         return self._parameters
 
-    def _still_scaled(self) -> bool:
-        """A fused optimizer unscales inside its step, so its gradients are still scaled."""
-        if self.scaler is None or not self.scaler.is_enabled():
-            return False
-        return self.scaler._per_optimizer_states[id(self.optimizer)]["stage"].name == "READY"
-
-    def _prepare(self) -> None:
-        if self._capture is None and self._probes.due(self.step):
-            self._capture = Capture(self.model, set(self._stepped()))
+    def _gradients(self) -> dict[Tensor, Tensor]:
+        """The gradient of each optimized parameter that has one."""
+        gradients = {}
+        for parameter in self._optimized_parameters():
+            gradient = parameter.grad
+            if gradient is not None:
+                gradients[parameter] = gradient
+        return gradients
 
     @torch.no_grad()
-    def _after_step(self, *_: Any) -> None:
-        if not self._unfinished:
+    def _after_optimizer_step(self, *_: Any) -> None:
+        if not self._step_is_open:
             return
-        if any(gradient._version != version for gradient, version in self._versions):
-            self._window.add_clipped(norms([gradient for gradient, _ in self._versions]))
-        if before := self._weights_before:
-            ratios = norms([p - old for p, old in before.items()]) / norms(list(before.values()))
-            tagged = zip(before, ratios.tolist(), strict=True)
-            self._log(
-                {f"update_ratio/{self._names[p]}": r for p, r in tagged if r < float("inf")},
-                self.step,
-            )
+        if any(edit_count(gradient) != count for gradient, count in self._edit_counts):
+            self._tally.add_clipped(norms([gradient for gradient, _ in self._edit_counts]))
+        if self._weights_before:
+            self._log(self._update_ratios(), self.step)
         self._finish_step()
 
     def _finish_step(self) -> None:
-        if self._unfinished:
-            probed = bool(self._weights_before)
-            self._unfinished, self._versions, self._weights_before = False, [], {}
-            if self._points.due(self.step):
-                self._write_point(self.step)
-            if self._board and not self._label and probed:
-                self._board.layout()
-            self.step += 1
-            self._prepare()
+        if not self._step_is_open:
+            return
+        probed = bool(self._weights_before)
+        self._step_is_open = False
+        self._edit_counts = []
+        self._weights_before = {}
+        if self._points.due(self.step):
+            self._write_point(self.step)
+        # A probe may have written new tags. Only the first optimizer, with no label, lays them out.
+        if self._board and probed and not self._label:
+            self._board.layout()
+        self.step += 1
+        self._capture_if_due()
 
     def _write_point(self, step: int) -> None:
         scalars: dict[str, float] = {}
-        if closed := self._window.close(step):
-            point, peaks, clipped_share = closed
-            self.history.add(point)
-            scalars = {
-                f"grad_norm/{name}": peak for name, peak in peaks.items() if self._included(name)
-            }
-            scalars[f"grad_norm/total{self._label}"] = point.peak
-            if self._window.clipping:
-                scalars[f"grad_norm/total{self._label}_clipped"] = point.clipped_peak
-                scalars[f"clipping/share{self._label}"] = clipped_share
+        totals = self._tally.take(step)
+        if totals is not None:
+            self.history.add(totals.point)
+            for name, peak in totals.peaks.items():
+                if self._included(name):
+                    scalars[f"grad_norm/{name}"] = peak
+            scalars[f"grad_norm/total{self._label}"] = totals.point.peak
+            if self._tally.clipping:
+                scalars[f"grad_norm/total{self._label}_clipped"] = totals.point.clipped_peak
+                scalars[f"clipping/share{self._label}"] = totals.clipped_share
             self._points.advance(step)
         if self.scaler is not None:
-            scalars[f"grad_overflow/skipped_steps{self._label}"] = self._window.skipped
+            scalars[f"grad_overflow/skipped_steps{self._label}"] = self._tally.skipped
         self._log(scalars, step)
-
-    def _probe(
-        self, capture: Capture, gradients: dict[Tensor, Tensor], sizes: Tensor, shown: Snapshot
-    ) -> None:
-        capture.remove()
-        self._capture = None
-        self._probes.advance(self.step)
-        self._weights_before = {p: p.detach().clone() for p, _ in shown.values()}
-        scale = 1.0 if self.scaler is None else self.scaler.get_scale()
-        excerpts = [e for call in capture.recurrent if (e := excerpt_of(call))]
-        shares = self._gather((capture.views, [e.tensors for e in excerpts]))
-        scale *= len(shares)  # each process's loss is a mean over its own share of the batch
-        layers = merged([views for views, _ in shares], scale)
-        if all(len(tensors) == len(excerpts) for _, tensors in shares):
-            for place, excerpt in enumerate(excerpts):
-                excerpt.join([tensors[place] for _, tensors in shares])
-        gpus = {p.device for p in gradients if p.is_cuda}
-        with torch.enable_grad(), torch.random.fork_rng(list(gpus)):
-            measured = [m for excerpt in excerpts for m in through_time.measure(excerpt, scale)]
-        spread = {
-            self._names[p]: size / sqrt(p.numel())
-            for p, size in zip(gradients, sizes.tolist(), strict=True)
-            if p.dim() > 1 and p.numel()
-        }
-        group = self.optimizer.param_groups[0]
-        lr = float(group.get("initial_lr", group.get("lr", 0)))
-        probe = Probe(self.step, lr, spread, layers, [record for record, _ in measured])
-        self.history.add(probe)
-
-        scalars = probe_scalars(probe) | gate_scalars(self.model, gradients)
-        scalars = {
-            tag: value for tag, value in scalars.items() if self._included(tag.split("/")[1])
-        }
-        if ratio := depth_ratio(probe):
-            scalars[f"through_depth/log10_ratio{self._label}"] = log10(ratio)
-        self._log(scalars, self.step)
-        if self._board:
-            self._board.snapshot(shown, self.step)
-            for record, gates in measured:
-                for gate, values in gates.items() if self._included(record.name) else ():
-                    self._board.histogram(f"gates/{record.name}/{gate}", values, self.step)
-            if monotonic() - self._drawn > PICTURE_SECONDS:
-                self._board.pictures(self.history, self.step)
-                self._drawn = monotonic()
 
     def _log(self, scalars: Mapping[str, float], step: int) -> None:
         if scalars and self._board:
             self._board.scalars(scalars, step)
         if scalars and self._also_log:
             self._also_log(scalars, step)
+
+    # What happens at a probe.
+
+    def _capture_if_due(self) -> None:
+        """Put the hooks on the model if the coming step is to be probed."""
+        if self._capture is None and self._probes.due(self.step):
+            self._capture = Capture(self.model, set(self._optimized_parameters()))
+
+    def _probe(self, capture: Capture, gradients: dict[Tensor, Tensor], sizes: Tensor) -> None:
+        capture.remove()
+        self._capture = None
+        self._probes.advance(self.step)
+        snapshot = self._snapshot(gradients)
+        self._weights_before = {weight: weight.detach().clone() for weight, _ in snapshot.values()}
+
+        loss_scale = 1.0 if self.scaler is None else self.scaler.get_scale()
+        gpus = {parameter.device for parameter in gradients if parameter.is_cuda}
+        measured = measure_pass(capture, loss_scale, self._gather, list(gpus))
+        probe = Probe(
+            self.step,
+            lr=_full_learning_rate(self.optimizer),
+            gradients=matrix_gradient_sizes(gradients, sizes, self._names),
+            layers=measured.layers,
+            through_time=measured.through_time,
+        )
+        self.history.add(probe)
+        self._log(self._probe_scalars(probe, gradients), self.step)
+        if self._board:
+            self._draw_probe(self._board, snapshot, measured)
+
+    def _probe_scalars(self, probe: Probe, gradients: dict[Tensor, Tensor]) -> dict[str, float]:
+        scalars = {}
+        for tag, value in (probe_scalars(probe) | gate_scalars(self.model, gradients)).items():
+            layer_name = tag.split("/")[1]
+            if self._included(layer_name):
+                scalars[tag] = value
+        ratio = depth_ratio(probe)
+        if ratio:
+            scalars[f"through_depth/log10_ratio{self._label}"] = log10(ratio)
+        return scalars
+
+    def _draw_probe(self, board: Board, snapshot: Snapshot, measured: MeasuredPass) -> None:
+        board.snapshot(snapshot, self.step)
+        for record, gates in zip(measured.through_time, measured.gates, strict=True):
+            if self._included(record.name):
+                for gate, values in gates.items():
+                    board.histogram(f"gates/{record.name}/{gate}", values, self.step)
+        if monotonic() - self._pictures_drawn_at > PICTURE_SECONDS:
+            board.pictures(self.history, self.step)
+            self._pictures_drawn_at = monotonic()
+
+    def _snapshot(self, gradients: dict[Tensor, Tensor]) -> Snapshot:
+        """The weights and gradients of the included parameters. They are not copies."""
+        snapshot = {}
+        for parameter, gradient in gradients.items():
+            name = self._names[parameter]
+            if self._included(name):
+                snapshot[name] = parameter, gradient
+        return snapshot
+
+    def _keep_snapshot(self, gradients: dict[Tensor, Tensor]) -> None:
+        """Keep a copy of this step's snapshot, for `close` to write if the run ends here."""
+        copies = {}
+        for name, (weight, gradient) in self._snapshot(gradients).items():
+            copies[name] = weight.clone(), gradient.clone()
+        self._last_snapshot = copies, self.step
+
+    def _update_ratios(self) -> dict[str, float]:
+        """‖the optimizer's change‖ / ‖the parameter‖, for each parameter that was not zero."""
+        before = self._weights_before
+        changes = [parameter - old for parameter, old in before.items()]
+        ratios = norms(changes) / norms(list(before.values()))
+        scalars = {}
+        for parameter, ratio in zip(before, ratios.tolist(), strict=True):
+            if isfinite(ratio):
+                scalars[f"update_ratio/{self._names[parameter]}"] = ratio
+        return scalars
+
+
+def _open_history(writer: "SummaryWriter | None", label: str, first_step: int) -> History:
+    """The history is stored beside the event file, if the writer has a local folder."""
+    if writer is None:
+        return History()
+    folder = Path(writer.get_logdir())
+    if not folder.is_dir():
+        return History()
+    return History.resumed(folder / HISTORY.format(label), first_step)
+
+
+def _full_learning_rate(optimizer: Optimizer) -> float:
+    """The rate that the user chose. A scheduler changes `lr`, and keeps that as `initial_lr`."""
+    group = optimizer.param_groups[0]
+    return float(group.get("initial_lr", group.get("lr", 0)))

@@ -1,10 +1,9 @@
 """One HTML page for one or more runs. It holds its own pictures, and needs no network."""
 
 import io
-import re
 import warnings
 from base64 import b64encode
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -13,91 +12,112 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from handgrad.gradients import plots
+from handgrad.gradients.charts import CHARTS, Section
+from handgrad.gradients.history import ThroughTime
 from handgrad.pages.runs import StoredRun
 
+# report.html has this line. It shows that an existing file is a report, and may be replaced.
 MARK = '<meta name="generator" content="handgrad report">'
-
-# Each chart's title, the tags that it draws, and whether its scale is logarithmic.
-LEARNING = (
-    ("Training loss", "^train[/_]loss", True),
-    ("Validation loss", "^val[/_]loss", True),
-    ("Validation score", "^val[/_](?!loss)", False),
-    ("Gradient norm: the peak between points", "^grad_norm/total", True),
-)
-MEMORY = (("Memory horizon in steps", "^through_time/.*/horizon", False),)
-HEALTH = (
-    ("log₁₀ of δ at the first layer over δ at the last", "^through_depth/log10_ratio", False),
-    ("Share of dead ReLUs", "^dead_share/", False),
-    ("Share of saturated values", "^saturated_share/|^gates/.*/saturated/", False),
-    ("Update over weight", "^update_ratio/.*weight", True),
-    ("Share of steps clipped", "^clipping/share", False),
-    ("Spectral radius of the recurrent weights", "^gates/.*/spectral_radius/", False),
-)
 
 
 def render(runs: Sequence[StoredRun]) -> str:
-    template = (files(__package__) / "report.html").read_text(encoding="utf-8")
+    sections = {}
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the page's text has the full names
-        sections = {
-            "Learning": list(_charts(runs, LEARNING)),
-            "Through time": [
-                *_latest(runs),
-                *_charts(runs, MEMORY),
-                *_pictures(runs, "through_time"),
-            ],
-            "Through depth": _pictures(runs, "through_depth"),
-            "Health": list(_charts(runs, HEALTH)),
-        }
-        images = {
-            title: list(map(_image, figures)) for title, figures in sections.items() if figures
-        }
+        # A picture may lack a letter of a run's name, but the page's text has the full name.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        for section in Section:
+            figures = _figures(runs, section)
+            if figures:
+                sections[section.value] = [_image(figure) for figure in figures]
+    template = (files(__package__) / "report.html").read_text(encoding="utf-8")
     page = Environment(autoescape=True, trim_blocks=True).from_string(template)
-    return page.render(runs=runs, rows=_table(runs), sections=images)
+    return page.render(runs=runs, rows=_results(runs) | _settings(runs), sections=sections)
 
 
-def _table(runs: Sequence[StoredRun]) -> dict[str, list[str]]:
-    """The results, and the settings that differ, or all of a single run's."""
+def _results(runs: Sequence[StoredRun]) -> dict[str, list[str]]:
+    """A row of the table for each metric, with a cell for each run."""
     rows = {}
     for name in dict.fromkeys(name for run in runs for name in run.metrics):
-        rows[name] = ["" if (v := run.metrics.get(name)) is None else f"{v:.4g}" for run in runs]
+        values = [run.metrics.get(name) for run in runs]
+        rows[name] = ["" if value is None else f"{value:.4g}" for value in values]
+    return rows
+
+
+def _settings(runs: Sequence[StoredRun]) -> dict[str, list[str]]:
+    """A row for each setting that differs among the runs. A single run shows all its settings."""
+    rows = {}
     for key in dict.fromkeys(key for run in runs for key in run.settings):
+        if key in ("name", "run_dir"):
+            continue
         values = [str(run.settings.get(key, "")) for run in runs]
-        if key not in ("name", "run_dir") and (len(runs) == 1 or len(set(values)) > 1):
+        if len(runs) == 1 or len(set(values)) > 1:
             rows[key] = values
     return rows
 
 
-def _charts(runs: Sequence[StoredRun], charts: Sequence[tuple[str, str, bool]]) -> Iterator[Figure]:
-    for title, pattern, log in charts:
-        groups = {}
+def _figures(runs: Sequence[StoredRun], section: Section) -> list[Figure]:
+    charts = _charts(runs, section)
+    if section is Section.THROUGH_TIME:
+        return [*_compared_through_time(runs), *charts, *_pictures(runs, "through_time")]
+    if section is Section.THROUGH_DEPTH:
+        return [*charts, *_pictures(runs, "through_depth")]
+    return charts
+
+
+def _charts(runs: Sequence[StoredRun], section: Section) -> list[Figure]:
+    """The section's charts for which any run has a curve."""
+    figures = []
+    for chart in CHARTS:
+        if chart.section is not section:
+            continue
+        curves_by_run = {}
         for run in runs:
-            tags = [tag for tag in run.curves if re.search(pattern, tag)]
-            groups[run.label] = {tag.partition("/")[2] or tag: run.curves[tag] for tag in tags}
-        if any(groups.values()):
-            yield plots.curves(title, groups, log)
+            tags = [tag for tag in run.curves if chart.draws(tag)]
+            curves_by_run[run.label] = {_curve_name(tag): run.curves[tag] for tag in tags}
+        if any(curves_by_run.values()):
+            figures.append(plots.curves(chart.title, curves_by_run, chart.log))
+    return figures
 
 
-def _latest(runs: Sequence[StoredRun]) -> Iterator[Figure]:
-    """Several runs' curves through time in one chart."""
-    latest = {}
+def _curve_name(tag: str) -> str:
+    """The tag without its first word, which the chart's title already says."""
+    _, _, rest = tag.partition("/")
+    return rest or tag
+
+
+def _compared_through_time(runs: Sequence[StoredRun]) -> list[Figure]:
+    """One figure with each run's latest curve through time, if there is something to compare."""
+    latest = {run.label: _latest_record(run) for run in runs}
+    if len(runs) == 1 or not any(latest.values()):
+        return []
+    return [plots.through_time(latest, "first recurrent layer, latest step")]
+
+
+def _latest_record(run: StoredRun) -> ThroughTime | None:
+    """The first recurrent layer's record, at the latest probe that has one."""
+    for history in reversed(run.histories):
+        for probe in reversed(history.probes):
+            if probe.through_time:
+                return probe.through_time[0]
+    return None
+
+
+def _pictures(runs: Sequence[StoredRun], prefix: str) -> list[Figure]:
+    """Each run's own pictures whose tags have that prefix, with the same kind side by side."""
+    several = len(runs) > 1
+    by_tag: dict[str, list[Figure]] = {}
     for run in runs:
-        probes = [probe for history in run.histories for probe in history.probes]
-        latest[run.label] = next((p.through_time[0] for p in probes[::-1] if p.through_time), None)
-    if len(runs) > 1 and any(latest.values()):
-        yield plots.through_time(latest, "first recurrent layer, latest step")
-
-
-def _pictures(runs: Sequence[StoredRun], group: str) -> list[Figure]:
-    """Each run's own pictures, with the same kind side by side."""
-    tagged = []
-    for run in runs:
-        for tag, draw in (pair for history in run.histories for pair in plots.pictures(history)):
-            if tag.startswith(group) and (len(runs) == 1 or not tag.endswith("/curve")):
-                tagged.append((tag, figure := draw()))
-                label = f"{run.label}\n" if len(runs) > 1 else ""
-                figure.suptitle(label + figure.get_suptitle(), fontsize=11, parse_math=False)
-    return [figure for _, figure in sorted(tagged, key=lambda pair: pair[0])]
+        pictures = [picture for history in run.histories for picture in plots.pictures(history)]
+        for tag, draw in pictures:
+            # For several runs, `_compared_through_time` draws the curves in one figure.
+            if not tag.startswith(prefix) or (several and tag.endswith("/curve")):
+                continue
+            figure = draw()
+            if several:
+                title = f"{run.label}\n{figure.get_suptitle()}"
+                figure.suptitle(title, fontsize=11, parse_math=False)
+            by_tag.setdefault(tag, []).append(figure)
+    return [figure for tag in sorted(by_tag) for figure in by_tag[tag]]
 
 
 def _image(figure: Figure) -> dict[str, Any]:

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from handgrad.errors import UserError
 from handgrad.gradients.diagnosis import Finding, diagnose
 from handgrad.gradients.history import History
+from handgrad.private_apis.tensorboard import read_scalars
 from handgrad.storage import files
 
 EVENTS = "events.out.tfevents.*"
 MOST_RUNS = 64
+MOST_LEVELS = 3  # runs are looked for this many folders down
 T = TypeVar("T")
 
 
@@ -33,40 +34,57 @@ class StoredRun:
 
 def read_runs(paths: Sequence[Path]) -> list[StoredRun]:
     """Each path is a run folder, or a folder of them such as a sweep's."""
-    folders: dict[Path, None] = {}
-    for path in paths:
-        if not path.is_dir():
-            raise UserError(f"{path} is not a folder: give a run folder, such as one in outputs/")
-        depths = (sorted(path.glob("*/" * depth + EVENTS)) for depth in range(4))
-        if not (found := [file.parent.resolve() for files_there in depths for file in files_there]):
-            raise UserError(f"{path} holds no run: it has no TensorBoard event file")
-        folders |= dict.fromkeys(found)
+    folders = list(dict.fromkeys(folder for path in paths for folder in _run_folders(path)))
     if len(folders) > MOST_RUNS:
         raise UserError(f"that is {len(folders)} runs, and a report takes {MOST_RUNS}: name fewer")
     base = commonpath([folder.parent for folder in folders])
     return [_read(folder, str(folder.relative_to(base))) for folder in folders]
 
 
+def _run_folders(path: Path) -> list[Path]:
+    """The folder of each TensorBoard event file in or below `path`."""
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder: give a run folder, such as one in outputs/")
+    event_files = []
+    for levels in range(MOST_LEVELS + 1):
+        event_files += sorted(path.glob("*/" * levels + EVENTS))
+    if not event_files:
+        raise UserError(f"{path} holds no run: it has no TensorBoard event file")
+    return [file.parent.resolve() for file in event_files]
+
+
 def _read(folder: Path, label: str) -> StoredRun:
-    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
-    curves = {}
-    for tag in events.Tags()["scalars"]:
-        curves[tag] = [e.step for e in events.Scalars(tag)], [e.value for e in events.Scalars(tag)]
+    curves = read_scalars(folder)
     histories = [History.read(file) for file in sorted(folder.glob(files.HISTORY.format("*")))]
-    settings = _optional(
-        folder / files.CONFIG, lambda values: files.dotted(values or {}), yaml.safe_load
-    )
-    metrics = _optional(folder / files.METRICS, lambda m: {k: v and float(v) for k, v in m.items()})
-    stored = _optional(folder / files.DIAGNOSIS, lambda found: [Finding(**f) for f in found])
-    findings = [f for history in histories for f in diagnose(history)] if stored is None else stored
-    ended = stored is not None or settings is None  # only handgrad's own runs say that they ended
+    settings = _read_optional(folder / files.CONFIG, _parse_settings)
+    metrics = _read_optional(folder / files.METRICS, _parse_metrics)
+    findings = _read_optional(folder / files.DIAGNOSIS, _parse_findings)
+    # handgrad's own runs store their findings when they end. A folder with no settings comes from
+    # a user's own loop, which leaves no such sign, so it counts as ended.
+    ended = findings is not None or settings is None
+    if findings is None:
+        findings = [finding for history in histories for finding in diagnose(history)]
     return StoredRun(label, settings or {}, metrics or {}, curves, histories, findings, ended)
 
 
-def _optional(
-    path: Path, convert: Callable[[Any], T], parse: Callable[[bytes], Any] = json.loads
-) -> T | None:
+def _parse_settings(content: bytes) -> dict[str, Any]:
+    return files.dotted(yaml.safe_load(content) or {})
+
+
+def _parse_metrics(content: bytes) -> dict[str, float | None]:
+    metrics = json.loads(content)
+    return {name: None if value is None else float(value) for name, value in metrics.items()}
+
+
+def _parse_findings(content: bytes) -> list[Finding]:
+    return [Finding(**fields) for fields in json.loads(content)]
+
+
+def _read_optional(path: Path, parse: Callable[[bytes], T]) -> T | None:
+    """The parsed file, or None if the run has not written it."""
+    if not path.exists():
+        return None
     try:
-        return convert(parse(path.read_bytes())) if path.exists() else None
+        return parse(path.read_bytes())
     except (ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
         raise UserError(f"{path} is damaged: move it away to report without it") from error

@@ -1,6 +1,7 @@
 """Small training runs, described by `handgrad train`'s own overrides, in a plain loop."""
 
 from functools import cache
+from string import ascii_lowercase
 from typing import NamedTuple
 
 import torch
@@ -17,14 +18,18 @@ from handgrad.training.optimizers import make_optimizer, make_schedule
 
 @cache
 def data(name):
-    """digits; or recentN, N steps of noise whose class is set by the last two; or noisyN, the same
-    with a third of the labels random; or earlyN, whose class is set by the first two.
+    """The training and validation examples of one of these data sets:
+
+    digits     the handwritten digits
+    recentN    N steps of noise, whose class is set by the last two steps
+    noisyN     the same, but a third of the labels are random
+    earlyN     N steps of noise, whose class is set by the first two steps
     """
     if name == "digits":
         parts = DATA.build("digits", val_fraction=0.25).splits
         return tuple(Examples(*parts[name].take(parts[name].rows)) for name in ("train", "val"))
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(4500, int(name.lstrip("acehilnorsty")), 3, generator=generator)
+    x = torch.randn(4500, int(name.lstrip(ascii_lowercase)), 3, generator=generator)
     y = (x[:, :2] if name.startswith("early") else x[:, -2:]).sum(1).argmax(1)
     if name.startswith("noisy"):
         y[::3] = torch.randint(3, (1500,), generator=generator)
@@ -37,20 +42,23 @@ class Result(NamedTuple):
     history: object
 
 
-def run(words):
-    """`plant=NAME:NUMBER` damages the starting weights, and any `model.init` undoes that."""
+def settings_of(words):
+    """`plant=NAME:NUMBER` damages the starting weights, and a later `model.init` undoes that."""
     settings = {"model": "mlp", "data": "digits", "optimizer": "adamw", "seed": 0, "steps": 600}
     for word in words:
         key, _, value = word.partition("=")
-        if key == "model":  # another model has other keys
-            settings = {
-                k: v
-                for k, v in settings.items()
-                if k not in ("model.nonlinearity", "model.orthogonal")
-            }
+        if key == "model":
+            # Only the plain RNN has these keys.
+            settings.pop("model.nonlinearity", None)
+            settings.pop("model.orthogonal", None)
         if key == "model.init":
             settings.pop("plant", None)
         settings[key] = float(value) if key == "optimizer.lr" else yaml.safe_load(value)
+    return settings
+
+
+def run(words):
+    settings = settings_of(words)
 
     def group(name):
         return {k.partition(".")[2]: v for k, v in settings.items() if k.startswith(f"{name}.")}

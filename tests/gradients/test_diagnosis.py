@@ -76,12 +76,13 @@ HEALTHY = [
 
 
 def cases(*groups):
-    """A few of each run in `make test`."""
-    return [
-        pytest.param(case, 200 + place, marks=[pytest.mark.long] if place % 6 else [], id=str(case))
-        for group in groups
-        for place, case in enumerate(group)
-    ]
+    """Each case with a seed. `make test` runs every sixth case of each group."""
+    params = []
+    for group in groups:
+        for place, case in enumerate(group):
+            marks = [] if place % 6 == 0 else [pytest.mark.long]
+            params.append(pytest.param(case, 200 + place, marks=marks, id=str(case)))
+    return params
 
 
 @pytest.mark.parametrize(("case", "seed"), cases(SEVERE, MILD))

@@ -113,6 +113,14 @@ def test_loss_scale_is_removed_and_overflows_are_counted_apart(fused):
     assert [e.histogram_value.max for e in events("run").Histograms("grad/w")] == [1, 3]
 
 
+def test_loss_scale_is_removed_from_the_loss():
+    module, monitor = Planted(), GradientMonitor()
+    module.w.data.fill_(1)
+    scaled = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    fit([1, 3], module, monitor, plugins=[scaled], accumulate_grad_batches=2)
+    assert [point.loss for point in monitor.histories[0].points] == [8]
+
+
 def test_a_spike_between_points_shows_and_so_do_the_first_and_last_step():
     fit([1] * 37 + [500] + [1] * 64 + [3], monitor=GradientMonitor(60, 2), gradient_clip_val=0.1)
     logged = scalars("run", "grad_norm/total")
@@ -166,10 +174,8 @@ def test_norms_of_bfloat16_and_sparse_tensors():
 @pytest.mark.parametrize(("size", "after"), [(1e30, 2), (10, 2), (1e-25, sqrt(5) * 1e-25), (0, 0)])
 def test_clipping_keeps_the_direction(size, after):
     parameters = [nn.Parameter(torch.zeros(1)) for _ in range(3)]
-    parameters[0].grad, parameters[1].grad = (
-        torch.full((1,), size * 1.0),
-        torch.full((1,), -2.0 * size),
-    )
+    parameters[0].grad = torch.full((1,), size * 1.0)
+    parameters[1].grad = torch.full((1,), -2.0 * size)
     clip_by_norm_(parameters, 2)
     found = [parameter.grad.item() for parameter in parameters[:2]]
     assert found == pytest.approx([after / sqrt(5), -2 * after / sqrt(5)], rel=1e-6, abs=0)

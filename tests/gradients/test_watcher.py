@@ -47,6 +47,7 @@ def test_layers(scale):
     z3 = plain[4](z2.tanh())
     deltas = torch.autograd.grad(scale * z3.square().mean(), [z1, z2, z3, plain[2].weight])
     watch(model, lambda model: scale * model(x).square().mean())
+    update = model[2].weight - plain[2].weight
     expected = {
         "delta_norm/0": deltas[0].norm(),
         "delta_norm/2": deltas[1].norm(),
@@ -56,8 +57,7 @@ def test_layers(scale):
         "activation_std/3": z2.tanh().std(correction=0),
         "dead_share/1": torch.tensor(3 / 8),
         "saturated_share/3": (1 - z2.tanh() ** 2 < 0.04).double().mean(),
-        "update_ratio/2.weight": (model[2].weight - plain[2].weight).norm()
-        / plain[2].weight.norm(),
+        "update_ratio/2.weight": update.norm() / plain[2].weight.norm(),
     }
     logged = events("run")
     for tag, value in expected.items():
@@ -74,12 +74,9 @@ def test_recurrent_layer_with_a_loss_at_every_step(kind, scale):
     cell.load_state_dict({name[:-3]: value for name, value in lstm.state_dict().items()})
     state, hs, gates = None, [], []
     for x_t in x.double().unbind(1):
-        a = (
-            x_t @ cell.weight_ih.T
-            + cell.bias_ih
-            + cell.bias_hh
-            + (state[0] @ cell.weight_hh.T if state else 0)
-        )
+        a = x_t @ cell.weight_ih.T + cell.bias_ih + cell.bias_hh
+        if state is not None:
+            a = a + state[0] @ cell.weight_hh.T
         gates.append(a[:, 6:12].sigmoid())
         state = cell(x_t, state)
         hs.append(state[0])
@@ -115,8 +112,8 @@ def halving(**options):
     return rnn
 
 
-@pytest.mark.parametrize("form", ["packed", "masked", "final state"])
-def test_padding_never_counts(form):
+@pytest.mark.parametrize("padding", ["packed", "masked", "final state"])
+def test_padding_never_counts(padding):
     x, lengths = torch.randn(40, 3, 1), torch.tensor([4, 12, 9])
     packed = pack_padded_sequence(x, lengths, enforce_sorted=False)
     losses = {
@@ -124,8 +121,8 @@ def test_padding_never_counts(form):
         "masked": lambda rnn: rnn(x)[0][torch.arange(40)[:, None] < lengths].sum(),
         "final state": lambda rnn: rnn(packed)[1].sum(),
     }
-    rnn = halving(bidirectional=form != "masked")
-    records = watch(rnn, losses[form], board=False).probes[0].through_time
+    rnn = halving(bidirectional=padding != "masked")
+    records = watch(rnn, losses[padding], board=False).probes[0].through_time
     assert len(records) == len(rnn.suffixes)
     for record in records:
         assert record.norms["h"] == pytest.approx([2**0.5 * 0.5**k for k in range(12)])
@@ -133,9 +130,8 @@ def test_padding_never_counts(form):
 
 
 def test_spectral_radius():
-    W = torch.randn(4, 30, 30, dtype=torch.float64) * torch.tensor([1e-30, 1, 1e30, 0]).view(
-        4, 1, 1
-    )
+    sizes = torch.tensor([1e-30, 1, 1e30, 0]).view(4, 1, 1)
+    W = torch.randn(4, 30, 30, dtype=torch.float64) * sizes
     torch.testing.assert_close(
         spectral_radius(W), torch.linalg.eigvals(W).abs().amax(1), rtol=1e-5, atol=0
     )
@@ -186,7 +182,7 @@ def test_a_watched_model_can_be_copied_and_pickled():
     watcher = GradientWatcher(model, torch.optim.SGD(model.parameters(), 0.1))
     for copy in (deepcopy(model), pickle.loads(pickle.dumps(model))):
         copy(torch.ones(2))
-    assert watcher._capture.views == []
+    assert watcher._capture.layers == []
 
 
 def test_spectral_norm_is_not_advanced():
