@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from math import ceil
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -16,95 +15,165 @@ from handgrad.inputs.tables.preparation import TablePreparation
 from handgrad.pages.filters import stretched
 from handgrad.storage.trained import output_of
 
+# matplotlib and torchvision are slow to import, so the functions that draw import them.
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
     from torch.utils.tensorboard import SummaryWriter
 
-WORST, MOST_CLASSES = 24, 30
+MOST_MISTAKES = 24
+MOST_CLASSES = 30  # in the confusion matrix
+MOST_TOKENS = 40  # quoted from a misclassified text
+
+# The picture of the mistakes has this many images in a row. The other sizes are in pixels.
+ACROSS = 6
+IMAGE_SIDE = 120
+MARGIN = 15
+TITLE_HEIGHT = 40
+
+
+class Answers(NamedTuple):
+    """The model's answers. Each tensor has one element for each label in the test split."""
+
+    rows: Tensor
+    truths: Tensor
+    guesses: Tensor
+    probabilities: Tensor  # that the model gave to its guess
 
 
 @torch.no_grad()
 def show_mistakes(
     writer: "SummaryWriter", model: nn.Module, preparation: Preparation, test: Split, step: int
 ) -> None:
-    pieces = []
-    for rows in test.rows.split(256):
-        *inputs, y = test.take(rows)
-        p, guess = output_of(model, inputs).softmax(dim=-1).max(dim=-1)
-        known = y >= 0
-        pieces.append((rows[known.nonzero()[:, 0]], y[known], guess[known], p[known]))
-    rows, y, guess, p = map(torch.cat, zip(*pieces, strict=True))
+    answers = _answers(model, test)
     names = preparation.targets.names
-    writer.add_image("test/confusion", _confusion(y, guess, names), step, dataformats="HWC")
+    writer.add_image("test/confusion", _pixels(_confusion(answers, names)), step, dataformats="HWC")
 
-    wrong = (guess != y).nonzero()[:, 0]
-    worst = wrong[p[wrong].argsort(descending=True)[:WORST]]  # the surest first
+    worst = _surest_mistakes(answers)
+    text = "\n".join(_described(worst, preparation, test))
+    writer.add_text("test/worst_mistakes", as_code(text or "None."), step)
+
+    has_images = len(preparation.data_shape.input_shape) == 3
+    if has_images and len(worst.rows) > 0:
+        captions = [
+            f"{_label(names, truth)} → {_label(names, guess)}"
+            for truth, guess in zip(worst.truths.tolist(), worst.guesses.tolist(), strict=True)
+        ]
+        figure = _captioned_images(test.take(worst.rows)[0], captions)
+        writer.add_image("test/worst_images", _pixels(figure), step, dataformats="HWC")
+
+
+def _answers(model: nn.Module, test: Split) -> Answers:
+    rows, truths, guesses, probabilities = [], [], [], []
+    for batch_rows in test.rows.split(256):
+        *inputs, y = test.take(batch_rows)
+        probability, guess = output_of(model, inputs).softmax(dim=-1).max(dim=-1)
+        # A row may have a label for each time step, and a negative label means that there is none.
+        labelled = y >= 0
+        rows.append(batch_rows[labelled.nonzero()[:, 0]])
+        truths.append(y[labelled])
+        guesses.append(guess[labelled])
+        probabilities.append(probability[labelled])
+    return Answers(torch.cat(rows), torch.cat(truths), torch.cat(guesses), torch.cat(probabilities))
+
+
+def _surest_mistakes(answers: Answers) -> Answers:
+    """The wrong answers that the model was surest of, with the surest first."""
+    wrong = (answers.guesses != answers.truths).nonzero()[:, 0]
+    order = answers.probabilities[wrong].argsort(descending=True)
+    surest = wrong[order[:MOST_MISTAKES]]
+    return Answers(*(column[surest] for column in answers))
+
+
+def _described(mistakes: Answers, preparation: Preparation, test: Split) -> list[str]:
+    """A line of text for each mistake."""
+    names = preparation.targets.names
     lines = []
-    for place, key in zip(worst, test.keys_of(rows[worst]), strict=True):
-        truth, answer = names[y[place]], names[guess[place]]
-        line = f"{test.key} {key}: {truth} taken for {answer} (p = {p[place]:.2f})"
+    for place, key in enumerate(test.keys_of(mistakes.rows)):
+        truth = names[mistakes.truths[place]]
+        guess = names[mistakes.guesses[place]]
+        probability = mistakes.probabilities[place]
+        line = f"{test.key} {key}: {truth} taken for {guess} (p = {probability:.2f})"
         if isinstance(preparation, TablePreparation) and preparation.vocabulary:
-            tokens = test.take(rows[place, None])[0][0, :40]
-            line += f": {preparation.vocabulary.decode(tokens.tolist())}"
+            tokens = test.take(mistakes.rows[place, None])[0]
+            line += f": {preparation.vocabulary.decode(tokens[0, :MOST_TOKENS].tolist())}"
         lines.append(line)
-    writer.add_text("test/worst_mistakes", as_code("\n".join(lines) or "None."), step)
-    if len(worst) and len(preparation.data_shape.input_shape) == 3:
-        captions = [f"{_label(names, y[place])} → {_label(names, guess[place])}" for place in worst]
-        picture = _mistaken_images(test.take(rows[worst])[0], captions)
-        writer.add_image("test/worst_images", picture, step, dataformats="HWC")
+    return lines
 
 
-def _label(names: Sequence[str], number: Tensor | int) -> str:
-    """matplotlib's font has Latin, Greek and Cyrillic. Another name shows as its class's number."""
-    name = names[int(number)]
-    return name[:16] if all(ord(letter) < 0x530 for letter in name) else f"#{int(number)}"
+def _label(names: Sequence[str], number: int) -> str:
+    """A class's name, or its number if the name has letters that matplotlib's font lacks."""
+    name = names[number]
+    # The font has Latin, Greek and Cyrillic, which all come before U+0530.
+    drawable = all(ord(letter) < 0x530 for letter in name)
+    return name[:16] if drawable else f"#{number}"
 
 
-def _confusion(y: Tensor, guess: Tensor, names: Sequence[str]) -> np.ndarray:
+def _confusion(answers: Answers, names: Sequence[str]) -> "Figure":
+    """A row for each true class and a column for each guess, shaded by the share of the row."""
     from matplotlib.figure import Figure
 
-    from handgrad.gradients.plots import pixels
+    mistakes = answers.truths[answers.guesses != answers.truths].bincount(minlength=len(names))
+    classes = mistakes.argsort(descending=True, stable=True)[:MOST_CLASSES].sort().values
+    # These have a row for each answer, with a 1 in the column of its class.
+    truths = (answers.truths[:, None] == classes).double()
+    guesses = (answers.guesses[:, None] == classes).double()
+    counts = (truths.T @ guesses).long().numpy()
+    shares = counts / truths.sum(0).clamp(min=1).numpy()[:, None]
 
-    errors = y[guess != y].bincount(minlength=len(names))
-    shown = errors.argsort(descending=True, stable=True)[:MOST_CLASSES].sort().values
-    truths, guesses = ((labels[:, None] == shown).float() for labels in (y, guess))
-    counts = (truths.T.double() @ guesses.double()).long().numpy()
-    side = 3.4 + 0.2 * len(shown)
+    side = 3.4 + 0.2 * len(classes)
     figure = Figure((side, side), dpi=100, layout="constrained")
     axes = figure.subplots()
-    shares = counts / truths.sum(0).clamp(min=1).numpy()[:, None]
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for (row, column), count in np.ndenumerate(counts):
-        if count:
+        if count > 0:
             colour = "white" if shares[row, column] > 0.6 else "black"
             axes.text(
                 column, row, count, ha="center", va="center", color=colour, size=8, in_layout=False
             )
-    labels = [_label(names, number) for number in shown.tolist()]
-    axes.set_xticks(
-        range(len(shown)), labels, rotation=90 * (max(map(len, labels)) > 3), parse_math=False
-    )
-    axes.set_yticks(range(len(shown)), labels, parse_math=False)
-    which = f": the {len(shown)} classes with most mistakes" if len(shown) < len(names) else ""
-    axes.set(xlabel="predicted", ylabel="true", title=f"Test examples{which}")
-    with warnings.catch_warnings(action="ignore"):  # a missing glyph
-        return pixels(figure)
+
+    labels = [_label(names, number) for number in classes.tolist()]
+    rotation = 90 if any(len(label) > 3 for label in labels) else 0
+    axes.set_xticks(range(len(classes)), labels, rotation=rotation, parse_math=False)
+    axes.set_yticks(range(len(classes)), labels, parse_math=False)
+    title = "Test examples"
+    if len(classes) < len(names):
+        title += f": the {len(classes)} classes with most mistakes"
+    axes.set(xlabel="predicted", ylabel="true", title=title)
+    return figure
 
 
-def _mistaken_images(images: Tensor, captions: Sequence[str]) -> np.ndarray:
+def _captioned_images(images: Tensor, captions: Sequence[str]) -> "Figure":
     from matplotlib.figure import Figure
+    from torchvision.utils import make_grid
 
+    images = stretched(images).float()
+    if images.shape[1] != 3:
+        images = images[:, :1]
+    images = nn.functional.interpolate(images, (IMAGE_SIDE, IMAGE_SIDE), mode="area")
+    # Each image gets a white margin of its own, since `make_grid` gives a lone image none.
+    tiles = nn.functional.pad(images, (MARGIN, MARGIN, MARGIN, MARGIN), value=1)
+    grid = make_grid(tiles, nrow=ACROSS, padding=0, pad_value=1)
+
+    tile_side = IMAGE_SIDE + 2 * MARGIN
+    width, height = ACROSS * tile_side, grid.shape[1] + TITLE_HEIGHT
+    figure = Figure((width / 100, height / 100), dpi=100)
+    # The axes fill the figure, and their coordinates are the grid's pixels.
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.imshow(grid.permute(1, 2, 0).clamp(0, 1).numpy())
+    axes.set(xlim=(0, width), ylim=(grid.shape[1], -TITLE_HEIGHT))
+    axes.set_axis_off()
+    title = "The surest mistakes: true → predicted"
+    axes.text(width / 2, -TITLE_HEIGHT / 2, title, ha="center", size=12)
+    for place, caption in enumerate(captions):
+        row, column = divmod(place, ACROSS)
+        x, y = (column + 0.5) * tile_side, row * tile_side + MARGIN - 5
+        axes.text(x, y, caption, ha="center", size=8, parse_math=False)
+    return figure
+
+
+def _pixels(figure: "Figure") -> np.ndarray:
     from handgrad.gradients.plots import pixels
 
-    rows = ceil(len(images) / 6)
-    figure = Figure((9, 1.5 * rows + 0.4), dpi=100)
-    figure.suptitle("The surest mistakes: true → predicted", y=1 - 0.05 / figure.get_figheight())
-    sheet = figure.add_axes((0, 0, 1, 1.5 * rows / figure.get_figheight()))
-    for place, (image, caption) in enumerate(zip(stretched(images), captions, strict=True)):
-        top, left = divmod(place, 6)
-        shown = (image.permute(1, 2, 0) if len(image) == 3 else image[0]).numpy()
-        sheet.imshow(shown, cmap="gray", extent=(left + 0.1, left + 0.9, top + 0.95, top + 0.15))
-        sheet.text(left + 0.5, top + 0.12, caption, ha="center", size=8, parse_math=False)
-    sheet.set(xlim=(0, 6), ylim=(rows, 0))
-    sheet.set_axis_off()
+    # matplotlib warns of each letter that its font lacks.
     with warnings.catch_warnings(action="ignore"):
         return pixels(figure)

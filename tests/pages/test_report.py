@@ -46,10 +46,9 @@ def test_findings_are_printed_and_stored_and_their_remedy_works(handgrad):
         assert json.loads(Path(f"{seed}/metrics.json").read_text())["val/acc"] > 0.9
 
 
+# Step 50 is within the second epoch, and step 82 is just before its validation.
 @pytest.mark.parametrize("gradients", ["default", "none"])
-@pytest.mark.parametrize(
-    "step", [50, 82]
-)  # within the second epoch, and just before its validation
+@pytest.mark.parametrize("step", [50, 82])
 def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint(
     handgrad, monkeypatch, step, gradients
 ):
