@@ -84,6 +84,10 @@ def _task(given: Arrays, y: np.ndarray, asked: str, every_step: bool) -> str:
     several = y.ndim > (2 if every_step and real is None else 1) and y.shape[-1] > 1
     if y.dtype.kind not in "iuf" or (several and arrays.is_one_hot(y)):
         return infer_task("classification" if asked == "auto" else asked, np.zeros(0))
-    return infer_task(
-        asked, y, 0 if several else FEW if y.dtype.kind == "f" else MOST_CLASSES // 10
-    )
+    if several:
+        most_classes = 0
+    elif y.dtype.kind == "f":
+        most_classes = FEW
+    else:
+        most_classes = MOST_CLASSES // 10
+    return infer_task(asked, y, most_classes)

@@ -41,10 +41,10 @@ def _change(then: Preparation, now: Preparation) -> str:
     for (what, before), after in zip(_facts(then).items(), _facts(now).values(), strict=True):
         if before != after:
             lost, gained = (sorted(names)[:5] for names in (before - after, after - before))
-            changes = [f"no longer {', '.join(map(repr, lost))}"] if lost else []
-            changes += [f"now {', '.join(map(repr, gained))}"] if gained else []
-            return f"among its {what} are {' and '.join(changes)}"
-    return "its rows, their values, their order or their split into parts differ"
+            changes = [f"no longer include {', '.join(map(repr, lost))}"] if lost else []
+            changes += [f"now include {', '.join(map(repr, gained))}"] if gained else []
+            return f"its {what} {' and '.join(changes)}"
+    return "its rows, their values, their order or their split differ"
 
 
 def _facts(preparation: Preparation) -> dict[str, set[str]]:

@@ -15,6 +15,7 @@ from handgrad.inputs.series.history import Ending, Scale, carried_forward
 from handgrad.inputs.series.preparation import SeriesPreparation
 from handgrad.inputs.series.screening import helpful
 from handgrad.inputs.series.seasons import season_of, seasonal_error
+from handgrad.inputs.series.several import refuse_several_series
 from handgrad.inputs.series.timeline import Grouping, Timeline, find_time, timeline
 from handgrad.inputs.splits import Split, Windows
 from handgrad.inputs.tables.categories import fit_levels
@@ -74,6 +75,8 @@ def load(
         raise UserError(f"{answer.name!r} is the target, so it cannot be data.time or data.group")
     clock = find_time(table, time, barred, grouping.codes)
     times = timeline(table, clock, grouping, notes, in_training=True)
+    if not group and time is None and not wishes.columns:
+        refuse_several_series(table, times, clock[0] if clock else None, barred)
     plan = _plan(table, answer, times, window, horizon, test_fraction, val_fraction)
 
     roles = _roles(table, answer, wishes, [*groups, *clock[:1]], plan.training_rows)

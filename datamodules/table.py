@@ -1,4 +1,4 @@
-"""The user's own table: split into three parts, with everything fitted on the first."""
+"""The user's own table: split three ways, with everything fitted on the training rows."""
 
 from collections.abc import Sequence
 from typing import Any

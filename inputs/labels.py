@@ -9,9 +9,26 @@ from typing import NamedTuple
 import numpy as np
 
 GAPS = frozenset(
-    ["", "NA", "na", "N/A", "n/a", "N.A.", "n.a.", "NaN", "NAN", "nan", "NULL", "Null", "null",
-     "<NA>", "#N/A", "\\N", "?"]
-)  # fmt: skip
+    [
+        "",
+        "NA",
+        "na",
+        "N/A",
+        "n/a",
+        "N.A.",
+        "n.a.",
+        "NaN",
+        "NAN",
+        "nan",
+        "NULL",
+        "Null",
+        "null",
+        "<NA>",
+        "#N/A",
+        "\\N",
+        "?",
+    ]
+)
 CASES = ("auto", "merge", "keep")
 STRAY = 0.05  # the share of a code's rows that may be in another case by mistake
 

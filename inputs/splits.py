@@ -21,7 +21,7 @@ def masked(y: Tensor, ignored: Tensor) -> Tensor:
 
 @dataclass(kw_only=True, eq=False)
 class Split:
-    """Some of a data set's examples. Its parts share their tensors, and differ in `rows`."""
+    """Some of a data set's examples. Its splits share their tensors, and differ in `rows`."""
 
     rows: Tensor
     key: str = "index"  # how the user finds an example again: by its index, line or file

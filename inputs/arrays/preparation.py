@@ -118,11 +118,12 @@ class ArrayPreparation(Preparation, kind="arrays"):
         if self.shape[0] == 1 and list(x.shape[1:]) == self.shape[1:]:
             x = x[:, None]  # grey images without their channel
         sequences = x.ndim == 3 and (self.padded or self.every_step)  # they may have any length
-        if (
-            x.ndim != len(self.shape) + 1
-            or list(x.shape[1 + sequences :]) != self.shape[sequences:]
-        ):
-            wanted = ", ".join(map(str, ["steps"] * sequences + self.shape[sequences:]))
+        found: list[Any] = list(x.shape[1:])
+        expected: list[Any] = list(self.shape)
+        if sequences:
+            found[0] = expected[0] = "steps"
+        if found != expected:
+            wanted = ", ".join(map(str, expected))
             raise UserError(
                 f"{given.source}: x has the shape {x.shape}, and the model takes (N, {wanted})"
             )

@@ -80,6 +80,10 @@ def find_time(
             f"{table.source}: the rows are not in the order of {names}, or it holds no dates: "
             f"{FILE_ORDER}, or set data.time to the column to sort by"
         )
+    for column in free:  # dates such as 20231231, under any name or none
+        is_compact = COMPACT.fullmatch(column.cell(0)) and _are_dates([column])
+        if is_compact and _is_in_order([column], series):
+            return [column]
     for column in _named(free, ("t",)):  # it may as well be a temperature
         steps = dates.steps_within(column.numbers, series) if column.kind == "number" else None
         if steps is not None and (steps > 0).all():
@@ -110,7 +114,8 @@ def _completed(column: Column, free: list[Column], series: np.ndarray) -> list[C
     if column.kind == "number" and name_key(column.name) in YEAR:
         if month := _named(free, MONTH):
             day = _named(free, DAY)
-            return [column, *month, *day, *(_named(free, HOUR) if day else [])]
+            hour = _named(free, HOUR) if day else []
+            return [column, *month, *day, *hour]
         return [column, *_named(free, QUARTER)]
     if not _are_dates([column]):
         return [column]
@@ -189,7 +194,9 @@ def timeline(
     series, rows = grouping.codes, np.arange(len(table.lines))
     times = _times(time, series) if time else rows.astype(float)
     if np.isnan(times).any():
-        time[0].refuse(np.isnan(times), "is missing its time, or is no date: correct it")
+        time[0].refuse(
+            np.isnan(times), f"is missing its time, or is no date: correct it, or {FILE_ORDER}"
+        )
     if (repeats := _repeats(times, series)).sum() > MOST_REPEATED * (len(rows) - 1):
         fix = _advice_on_repeats(table, times, series) if in_training else "remove the other rows"
         time[0].refuse(repeats, f"repeats, and a series has one row for each time: {fix}")
@@ -220,7 +227,7 @@ def _advice_on_repeats(table: Table, times: np.ndarray, series: np.ndarray) -> s
             if series.any():
                 return f"join data.group and {column.name!r} into one column that names each series"
             return f"if the file holds several series, set data.group={column.name}"
-    return "set data.group to a column that names each series, or data.time to another column"
+    return f"set data.group to a column that names each series, or {FILE_ORDER}"
 
 
 def next_times(times: np.ndarray, are_dates: bool, steps: int) -> list[str]:

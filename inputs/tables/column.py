@@ -82,7 +82,9 @@ class Column:
         if not isinstance(self.content, Texts):
             number = parse_number(text, "point")
             values = self.content[rows]
-            return np.isnan(values) if text == "" else values == (nan if number is None else number)
+            if text == "":
+                return np.isnan(values)
+            return values == (nan if number is None else number)
         distinct, codes = self.content
         return codes[rows] == (distinct.index(text) if text in distinct else -1)
 
@@ -132,15 +134,21 @@ class Column:
             self.refuse(np.abs(values) > LARGEST, fault)
         return values
 
-    def _parsed_numbers(self) -> np.ndarray:
+    def _refuse_unclear_marks(self) -> None:
+        """`1,234` is 1.234 in one country and 1234 in another."""
         distinct, codes = self.texts
-        mark = self.asked.decimal or decimal_mark(self._sample.elements()) or self.notation.decimal
-        self.notation = replace(self.notation, decimal=mark)
-        for code, cell in enumerate(distinct) if mark is None else ():
+        for code, cell in enumerate(distinct):
             as_point, as_comma = parse_number(cell, "point"), parse_number(cell, "comma")
             if as_point and as_comma and as_point != as_comma and not is_gap(cell):
                 fix = "set data.decimal to point or comma"
                 self.refuse(codes == code, f"may have a decimal or thousands mark: {fix}")
+
+    def _parsed_numbers(self) -> np.ndarray:
+        distinct, codes = self.texts
+        mark = self.asked.decimal or decimal_mark(self._sample.elements()) or self.notation.decimal
+        self.notation = replace(self.notation, decimal=mark)
+        if mark is None:
+            self._refuse_unclear_marks()
         values = parse_plain_numbers(distinct, mark or "point")
         if values is None:
             parsed = [parse_number(cell, mark or "point") for cell in distinct]

@@ -5,10 +5,8 @@ import numpy as np
 from handgrad.inputs.tables.roles import Roles
 
 FEWEST_ROWS, MOST_ROWS, MOST_CELLS = 40, 4000, 10**6
-LEFT_OF_CLASSES, LEFT_OF_VALUES = (
-    0.01,
-    0.03,
-)  # of the target's changes from row to row, in any order
+# The share of the target's changes from row to row that is left once a giveaway sorts the rows.
+LEFT_OF_CLASSES, LEFT_OF_VALUES = 0.01, 0.03
 
 
 def giveaways(roles: Roles, y: np.ndarray, train: np.ndarray) -> list[str]:
@@ -18,9 +16,8 @@ def giveaways(roles: Roles, y: np.ndarray, train: np.ndarray) -> list[str]:
     if len(train) < FEWEST_ROWS or not columns:
         return []
     rows = np.random.default_rng(0).choice(train, min(count, len(train)), replace=False)
-    x = [c.quantities[rows] for c in roles.numbers] + [
-        c.labels.codes[rows] for c in roles.categories
-    ]
+    x = [column.quantities[rows] for column in roles.numbers]
+    x += [column.labels.codes[rows] for column in roles.categories]
     target = y[rows].ravel()
     in_order = target[np.argsort(np.stack(x), axis=1, kind="stable")]  # (columns, rows)
     steps, by_chance = np.diff(in_order, axis=1), np.diff(target)

@@ -44,9 +44,17 @@ class Start:
 
 
 def find_start(
-    content: bytes, source: str, asked: FileFormat, wanted: Collection[str], stored: Layout | None
+    content: bytes,
+    source: str,
+    asked: FileFormat,
+    wanted: Collection[str],
+    stored: Layout | None,
+    known_labels: Collection[str],
 ) -> Start:
-    """`wanted` are the names that the user or the run expects in a header."""
+    """`wanted` are the names that the user or the run expects in a header.
+
+    `known_labels` are cells that the run has seen in its training data.
+    """
     start = content[: content.find(b"\n", BYTES) + 1 or None]
     names = {name_key(name) for name in wanted}
     separators = [asked.separator] if asked.separator else list(SEPARATORS)
@@ -58,7 +66,27 @@ def find_start(
     if not head:
         raise UserError(f"{source} is empty")
     header, first = _header_and_first_row(head, source, asked.header, names, stored)
-    return Start(separator, quoted[separator], header, head[first:], titles=first - bool(header))
+    expects_no_header = stored is not None and not stored.header and not asked.header
+    if header and expects_no_header and any(any_case(c) in known_labels for c in header.cells if c):
+        header, first = None, first - 1  # it is a row of data whose numbers are missing
+    if header is None:
+        while first > 0 and _is_sparse_data(head[first - 1], head[first:], known_labels):
+            first -= 1
+    titles = first - 1 if header else first
+    return Start(separator, quoted[separator], header, head[first:], titles)
+
+
+def _is_sparse_data(row: Record, below: list[Record], known_labels: Collection[str]) -> bool:
+    """A row with many empty cells resembles a title. But a title starts in the first column, and
+    holds none of the labels that the data has.
+    """
+    if below and len(row.cells) != _usual_width(below):
+        return False
+    if not row.cells[0] or any(any_case(cell) in known_labels for cell in row.cells if cell):
+        return True
+    same_width = [other.cells for other in below if len(other.cells) == len(row.cells)]
+    columns = zip(row.cells, zip(*same_width, strict=True), strict=False)
+    return any(cell and cell in column for cell, column in columns)
 
 
 def _head(start: bytes, separator: str, quoted: bool) -> list[Record]:
@@ -83,8 +111,10 @@ def _fit(head: list[Record], separator: str, names: set[str]) -> tuple[int, floa
     words = {name for name in names if not looks_like_number(name)}
     named = [(_named(row, words), len(row.cells)) for row in head[: 1 + 2**14 // width]]
     hits, named_width = max(named)
-    if width == 1 or (hits and named_width == 1):
+    if width == 1:
         return hits, 0.1
+    if hits and named_width == 1:  # a lone name, above sentences that this separator would cut
+        return hits, 0.05
     share = fmean(len(row.cells) == width for row in head[len(head) // 4 :])
     if separator == "spaces":  # any sentence has spaces
         return (hits, 0.5) if share > 0.9 else (0, 0)
@@ -109,6 +139,8 @@ def _header_and_first_row(
 
     def is_full(row: Record) -> bool:
         filled = sum(map(bool, row.cells))
+        if len(row.cells) == width and all(row.cells[1:]):  # pandas gives its index no name
+            return True
         return filled >= usually_filled or (len(row.cells) >= width and filled > usually_filled / 2)
 
     first_data = next((place for place, row in enumerate(head) if verdict(row) == "data"), None)
@@ -121,14 +153,22 @@ def _header_and_first_row(
     best = max(above, key=lambda row: (is_full(row), _named(row, names)), default=None)
     if best and (is_full(best) or len(best.cells) == width - 1 > 1 or _named(best, names) > 1):
         if asked or _named(best, names) or verdict(best) == "names":
-            return _with_row_names(best, head), head.index(best) + 1
+            return _fitted_to_rows(best, head, stored), head.index(best) + 1
         if stored:
             return (best, head.index(best) + 1) if stored.header else (None, first_full)
         raise _question(source, best)
     row = head[first_data or 0]
     if asked == "true" or (not stored and _numbers_are_names(row, head, names, source)):
         return row, head.index(row) + 1
+    if stored and len(row.cells) > 2 and _is_pandas_header(row):
+        raise _question(source, row)
     return None, head.index(row)
+
+
+def _is_pandas_header(row: Record) -> bool:
+    """Columns without names are saved as 0, 1, 2, ..., after an empty cell for the index."""
+    names = row.cells if row.cells[0] else row.cells[1:]
+    return names == [str(number) for number in range(len(names))]
 
 
 def _question(source: str, row: Record) -> UserError:
@@ -138,10 +178,20 @@ def _question(source: str, row: Record) -> UserError:
     )
 
 
-def _with_row_names(header: Record, head: list[Record]) -> Record:
-    """R writes no name over the column that names the rows."""
+def _starts_with_an_index(rows: list[Record]) -> bool:
+    """Whether the first column counts the rows from 0, or gives each one a date."""
+    first_cells = [row.cells[0] for row in rows]
+    is_count = first_cells == [str(number) for number in range(len(rows))]
+    return len(rows) > 1 and (is_count or all(map(looks_like_date, first_cells)))
+
+
+def _fitted_to_rows(header: Record, head: list[Record], stored: Layout | None) -> Record:
+    """NumPy writes # before the names, and R writes no name over the column that names the rows."""
     rows = head[head.index(header) + 1 :]
-    if len(rows) < 2 or len(header.cells) < 2:
+    if header.cells[0] == "#" and rows and len(header.cells) == _usual_width(rows) + 1:
+        return Record(header.line, header.cells[1:])
+    had_row_names = stored is not None and stored.names[:1] == ["column 1"]
+    if (len(rows) < 2 and not had_row_names) or len(header.cells) < 2:
         return header
     one_more = all(len(row.cells) == len(header.cells) + 1 for row in rows)
     all_different = len({row.cells[0] for row in rows}) == len(rows)
@@ -201,7 +251,8 @@ def _numbers_are_names(row: Record, head: list[Record], names: set[str], source:
 
     def rise_evenly(cells: list[str]) -> bool:
         numbers = [n for n in (parse_number(cell, "point") for cell in cells) if n and n == n]
-        numbers = [0.0] * ("0" in cells[:2]) + numbers
+        if "0" in cells[:2]:
+            numbers.insert(0, 0.0)
         steps = {round(later - earlier, 6) for earlier, later in pairwise(numbers)}
         counts = steps == {1} and (numbers[0] <= 1 or numbers[0] > 1000)
         return len(steps) == 1 and min(steps) > 0 and (len(numbers) > 3 or counts)
@@ -210,6 +261,8 @@ def _numbers_are_names(row: Record, head: list[Record], names: set[str], source:
     below = head[head.index(row) + 1 :]
     unseen = {name for name in no_position if not any(_named(other, {name}) for other in below)}
     if _named(row, unseen):
+        return True
+    if not row.cells[0] and _is_pandas_header(row) and _starts_with_an_index(below):
         return True
     if not rise_evenly(row.cells) or any(rise_evenly(other.cells) for other in below):
         return False

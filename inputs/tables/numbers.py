@@ -89,4 +89,6 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
             lead += point - comma
             if abs(lead) > 100:
                 break
-    return "point" if lead > 0 else "comma" if lead < 0 else None
+    if lead == 0:
+        return None
+    return "point" if lead > 0 else "comma"

@@ -103,40 +103,62 @@ class TablePreparation(Preparation, kind="table"):
     def decisions(self) -> dict[str, Any]:
         keys = {"task": self.task, "image": "x".join(map(str, self.image)) or "none"}
         if not self.layout.names:  # format 1 did not record enough to tell a slip from a choice
-            return keys
+            return keys | {"numbers": self.numbers}
         roles = {"columns": self.inputs, "categories": self.categories, "text": self.text}
         return keys | roles | {"target": self.target, "layout": self.layout}
 
     def read(self, source: Any, asked: FileFormat, labelled: bool, notes: list[str]) -> Records:
         table = None if labelled else self._bare_sentences(source, asked)
         if table is None:
-            labels = {any_case(level) for levels in self.levels for level in levels}
-            labels.update(map(any_case, getattr(self.targets, "names", [])))
-            as_text = [*self.categories, *filter(None, [self.text]), self.target]
-            expected = Expected(self.target, self.inputs, as_text, self.layout, labels)
-            table = read_table(source, asked, expected)
-        y = (
-            self.encode_target(table.column(self.target))
-            if labelled
-            else torch.zeros(len(table.lines))
-        )
+            table = self._table(source, asked)
+        if labelled:
+            y = self.encode_target(table.column(self.target))
+        else:
+            y = torch.zeros(len(table.lines))
         split = self.as_split(table, y, notes)
         if labelled:
             split = split.only(labelled_rows(table, self.target, y))
         notes += self._doubts(table, split.numbers.numpy()) + table.remarks(self.layout)
         return split
 
+    def _table(self, source: Any, asked: FileFormat) -> Table:
+        labels = {any_case(level) for levels in self.levels for level in levels}
+        labels.update(map(any_case, getattr(self.targets, "names", [])))
+        as_text = [*self.categories, *filter(None, [self.text]), self.target]
+        expected = Expected(self.target, self.inputs, as_text, self.layout, labels)
+        return read_table(source, asked, expected)
+
+    def _holds_bare_sentences(self, path: str | Path, asked: FileFormat) -> bool:
+        """Without a header, a comma or a space in a sentence could pass for a separator. So the
+        file counts as a table only if one of its columns holds targets.
+        """
+        if self.layout.header:
+            if Path(path).suffix.lower() != ".txt":
+                return False
+            first_line = read_text(path, asked.encoding).partition("\n")[0]
+            return not len(first_line.split("\t")) == len(self.layout.names) > 1
+        if asked.separator or Path(path).suffix.lower() not in (".txt", ".csv", ".tsv"):
+            return False
+        try:
+            table = self._table(path, asked)
+        except UserError:
+            return True
+        if len(table.columns) == 1:
+            return Path(path).suffix.lower() == ".txt"
+        if self.target not in table.layout.names:
+            return False
+        answers = table.column(self.target)
+        if isinstance(self.targets, Values):
+            return answers.kind not in ("number", "empty")
+        cells = [cell for cell in answers.texts.distinct if cell not in answers.gaps()]
+        return places_among(self.targets.names, cells).count(None) > len(cells) / 2
+
     def _bare_sentences(self, source: Any, asked: FileFormat) -> Table | None:
         """A model that reads one text alone also takes a list of texts, or one on each line."""
         if self.text is None or self.inputs != [self.text]:
             return None
-        if isinstance(source, str | Path) and Path(source).suffix.lower() == ".txt":
+        if isinstance(source, str | Path) and self._holds_bare_sentences(source, asked):
             source = read_text(source, asked.encoding).removesuffix("\n").split("\n")
-            first = source[0].split("\t")
-            if (
-                len(first) == len(self.layout.names) > 1
-            ):  # a table after all, like the training file
-                return None
         if not (source and isinstance(source, list) and all(isinstance(s, str) for s in source)):
             return None
         lines = np.arange(1, len(source) + 1)
@@ -146,9 +168,9 @@ class TablePreparation(Preparation, kind="table"):
     def _doubts(self, table: Table, features: np.ndarray) -> list[str]:
         """What is odd about new rows, given their scaled numbers."""
         empty = [repr(name) for name in self.inputs if table.column(name).kind == "empty"]
-        doubts = (
-            [f"every row lacks {', '.join(empty[:10])}, which the model reads"] if empty else []
-        )
+        doubts = []
+        if empty:
+            doubts.append(f"every row lacks {', '.join(empty[:10])}, which the model reads")
         scaled = features[:, : len(self.numbers)]
         if (far := np.abs(scaled) > FAR).any():
             row, place = divmod(int(far.argmax()), far.shape[1])
@@ -207,6 +229,8 @@ class TablePreparation(Preparation, kind="table"):
     def _numbers(self, table: Table, notes: list[str]) -> Tensor:
         count, dates, flagged = len(self.numbers), set(self.dates), set(self.flagged)
         features = np.empty((len(table.lines), count + len(flagged)), np.float32)
+        if not count:
+            return torch.from_numpy(features)
         columns = [table.column(name) for name in self.numbers]
         values = [
             c.seconds if name in dates else c.numbers
@@ -215,7 +239,7 @@ class TablePreparation(Preparation, kind="table"):
         has_flag = np.array([name in flagged for name in self.numbers], bool)
         fills, mean, std = (np.array(v) for v in (self.fills, self.scaler.mean, self.scaler.std))
         filled, size = np.zeros(count, int), max(128, BLOCK // max(count, 1))
-        for start in range(0, len(features) if count else 0, size):
+        for start in range(0, len(features), size):
             rows = slice(start, start + size)
             block = np.stack([column[rows] for column in values]).T
             missing = np.isnan(block)

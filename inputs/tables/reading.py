@@ -50,7 +50,9 @@ def read_table(source: Any, asked: FileFormat, expected: Expected) -> Table:
 def parse_table(content: bytes, source: str, asked: FileFormat, expected: Expected) -> Table:
     from handgrad.inputs.tables.parsing import parse_rows  # only tables need pyarrow
 
-    start = find_start(content, source, asked, expected.names, expected.layout)
+    start = find_start(
+        content, source, asked, expected.names, expected.layout, expected.known_labels
+    )
     if start.header and not start.rows:
         raise UserError(f"{source} has no rows below its header, which is line {start.header.line}")
     if start.width > MOST_COLUMNS:
@@ -82,7 +84,7 @@ def parse_table(content: bytes, source: str, asked: FileFormat, expected: Expect
     table = Table(source, columns, lines, layout, account)
     table = table.without(_rows_equal_to([""] * len(names), table), "empty")
     if header:  # files that were joined repeat it
-        table = table.without(_rows_equal_to(header, table), "repeating the header")
+        table = table.without(_repeats_of(header, table), "repeating the header")
     if not len(table.lines):
         raise UserError(f"{source} has no rows below its header")
     return without_summaries(table, expected.known_labels)
@@ -169,6 +171,16 @@ def _notations(names: list[str], layout: Layout, stored: Layout | None) -> list[
     return notations
 
 
+def _repeats_of(header: list[str], table: Table) -> np.ndarray:
+    """The rows that repeat the header, as it is or in another letter case."""
+    found = _rows_equal_to(header, table)
+    if len(header) > 1:
+        for change in (str.lower, str.upper, str.title):
+            if (changed := list(map(change, header))) != header:
+                found |= _rows_equal_to(changed, table)
+    return found
+
+
 def _rows_equal_to(cells: list[str], table: Table) -> np.ndarray:
     rows = np.flatnonzero(table.columns[0].equals(cells[0], slice(None)))
     for column, cell in zip(table.columns[1:], cells[1:], strict=True):
@@ -184,6 +196,8 @@ def _from_frame(source: Any, asked: FileFormat, expected: Expected) -> Table:
     """Every row is kept. Numbers are taken as they are, and text is read as the run's file was."""
     import pandas as pd
 
+    if isinstance(source, dict) and not any(map(pd.api.types.is_list_like, source.values())):
+        source = [source]  # one row
     frame, stored = pd.DataFrame(source), expected.layout or Layout()
     if isinstance(frame.index, pd.DatetimeIndex):
         frame = frame.reset_index(allow_duplicates=True)
@@ -191,7 +205,10 @@ def _from_frame(source: Any, asked: FileFormat, expected: Expected) -> Table:
         raise UserError("the input has no rows")
     header = [str(name) for name in frame.columns]
     unnamed = all(map(str.isdecimal, header)) and not set(expected.inputs) <= set(header)
-    names = _names(None if unnamed else header, len(header), expected, "the input", [])
+    if unnamed and not stored.header and _are_chosen_positions(header, len(stored.names)):
+        names = [stored.names[int(position)] for position in header]
+    else:
+        names = _names(None if unnamed else header, len(header), expected, "the input", [])
     layout = Layout(header=not unnamed, decimal=stored.decimal, names=names)
     lines, columns = np.arange(len(frame)) + 2, []
     for place, notation in enumerate(_notations(names, layout, stored)):
@@ -204,6 +221,12 @@ def _from_frame(source: Any, asked: FileFormat, expected: Expected) -> Table:
             )
         columns.append(Column(names[place], content, "the input", lines, asked, notation))
     return Table("the input", columns, lines, layout, Account(len(frame)))
+
+
+def _are_chosen_positions(header: list[str], width: int) -> bool:
+    """pandas numbers a file's columns from 0, and they keep those numbers when some are chosen."""
+    positions = [int(name) for name in header]
+    return positions != list(range(len(positions))) and max(positions) < width
 
 
 def _as_cell(value: object) -> str:

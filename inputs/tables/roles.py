@@ -15,6 +15,7 @@ from handgrad.inputs.text.vocabulary import tokenise_sentences
 
 ID_NAME = re.compile(r"(?i:^(row_?id|index|unnamed: ?0|column 1)$|(^|[ _])id$)|I[Dd]$")
 FEWEST_IDS = 10  # fewer values may rise by chance
+IDENTIFIES_ROWS = "it identifies the rows; see data.numbers"
 
 
 @dataclass
@@ -105,6 +106,12 @@ def assign_roles(table: Table, target: Column, train: np.ndarray, wishes: Wishes
         elif not table.is_padding(column):
             roles.unused[column.name] = role
 
+    in_order = [name for name, reason in roles.unused.items() if reason == IDENTIFIES_ROWS]
+    is_only_input = len(in_order) == 1 and not (roles.numbers or roles.categories or varied)
+    if is_only_input and not roles.text and not ID_NAME.search(in_order[0]):
+        roles.numbers.append(table.column(in_order[0]))  # such as a dose, in rising steps
+        del roles.unused[in_order[0]]
+
     longest = max(varied, key=_words, default=None)
     nothing_else = not roles.numbers and not roles.categories
     if longest and not roles.text and (nothing_else or _words(longest) >= SENTENCE):
@@ -127,7 +134,7 @@ def number_role(column: Column, train: np.ndarray, is_wanted: bool) -> str:
     if missing.any() and missing[train].all():
         return "empty in training"
     if not is_wanted and column.kind == "number" and identifies_rows(column):
-        return "it identifies the rows; see data.numbers"
+        return IDENTIFIES_ROWS
     return "number"
 
 

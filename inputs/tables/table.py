@@ -30,7 +30,9 @@ class Account:
         text = f"rows: {self.read:,} read, {self.read - lost:,} used, {lost:,} left out"
         for reason, lines in self.left_out.items():
             text += f"; {len(lines):,} {reason}, from line {min(lines)}"
-        return text + (f"; {self.titles:,} title lines above them" if self.titles else "")
+        if self.titles:
+            text += f"; {self.titles:,} title lines above them"
+        return text
 
 
 @dataclass
@@ -60,7 +62,10 @@ class Table:
         found = self._by_key.get(name_key(name), [])
         found = [column for column in found if column.name == name] or found
         if len(found) > 1:
-            raise UserError(f"{self.source} has {len(found)} columns named {name!r}: rename one")
+            raise UserError(
+                f"{self.source} has {len(found)} columns named {name!r}: rename one or, if the "
+                "file has no header, set data.header=false"
+            )
         if not found:
             raise UserError(f"{self.source} has no column {name!r}; {self.listing()}")
         return found[0]
@@ -120,7 +125,8 @@ class Table:
         orders = {notation.column: notation.date_order for notation in stored.notations}
         pairs = [(now.decimal, stored.decimal)]
         pairs += [(notation.date_order, orders.get(notation.column)) for notation in now.notations]
-        if any(new and old and new != old for new, old in pairs):
+        has_new_header = bool(now.separator) and now.header and not stored.header
+        if has_new_header or any(new and old and new != old for new, old in pairs):
             remarks.append(
                 f"{self.source} is not written as the training data was; {now.summary()}"
             )

@@ -90,7 +90,9 @@ def _code_points(text: str) -> np.ndarray:
 
 
 def _smallest_type(size: int) -> type:
-    return np.uint8 if size <= 2**8 else np.int16 if size <= 2**15 else np.int32
+    if size <= 2**8:
+        return np.uint8
+    return np.int16 if size <= 2**15 else np.int32
 
 
 def _blocks(codes: np.ndarray) -> list[np.ndarray]:

@@ -175,7 +175,7 @@ def test_examples_that_a_supplied_test_set_shares_with_training_are_counted():
 
 
 def test_many_copies_of_few_arrays_stay_together():
-    parts = npz(x=np.tile(X[:20], (15, 1)), y=np.tile(Y[:20], 15)).parts
+    parts = npz(x=np.tile(X[:20], (15, 1)), y=np.tile(Y[:20], 15)).splits
     train, val, test = (set((part.rows % 20).tolist()) for part in parts.values())
     assert len(train) + len(val) + len(test) == 20
 

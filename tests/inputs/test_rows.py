@@ -70,7 +70,7 @@ def test_rows_read_are_rows_used_plus_rows_reported(data):
         found = load(text.getvalue(), target=len(header), header=has_header)
     read, used, left_out = account(found)
     assert read == used + left_out == len(rows) + len(remarks)
-    assert used == labelled == sum(map(len, found.parts.values()))
+    assert used == labelled == sum(map(len, found.splits.values()))
 
 
 @pytest.mark.parametrize("separator", [",", "\t", " "])

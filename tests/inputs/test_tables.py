@@ -211,10 +211,10 @@ def test_na_as_a_class_is_asked_about():
 
 
 def test_any_number_of_copies_stay_together_unless_repeats_are_natural():
-    parts = load(pd.concat([CLEAN[:24]] * 30)).parts
+    parts = load(pd.concat([CLEAN[:24]] * 30)).splits
     assert sum(len(set((part.rows % 24).tolist())) for part in parts.values()) == 24
     coarse = load(CLEAN[["kind", "soil"]])
-    assert [len(part) for part in coarse.parts.values()] == [86, 10, 24]
+    assert [len(part) for part in coarse.splits.values()] == [86, 10, 24]
     assert noted(coarse, "the inputs have so few values that repeats are natural")
 
 

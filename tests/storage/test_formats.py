@@ -39,9 +39,8 @@ def answers(run):
 def test_it_answers_scores_and_resumes(handgrad, stored):
     write_data()
     shutil.copytree(stored, "run")
-    shutil.copy(
-        "run/checkpoints/last.ckpt", "run/checkpoints/best.ckpt"
-    )  # one epoch: they are equal
+    # After one epoch, the last checkpoint is also the best.
+    shutil.copy("run/checkpoints/last.ckpt", "run/checkpoints/best.ckpt")
     then = json.loads(Path("run/answers.json").read_text())
     pd.testing.assert_frame_equal(pd.DataFrame(answers("run")), pd.DataFrame(then), rtol=1e-4)
     scores, metrics = (
@@ -61,6 +60,6 @@ def test_a_run_whose_file_format_1_misread_says_what_changed_and_still_predicts(
     plants().assign(soil=["Bb", "bb"] * 60).to_csv("plants.csv", index=False)
     for words in (["evaluate", "run"], ["resume", "run", "trainer.max_epochs=2"]):
         refusal = handgrad(*words).err
-        assert "now 'Bb', 'bb'" in refusal
+        assert "now include 'Bb', 'bb'" in refusal
         assert "train again" in refusal
     assert not handgrad("predict", "run", "plants.csv").failed
