@@ -42,9 +42,10 @@ class Fingerprint:
 
     def change_since(self, then: "Fingerprint") -> str | None:
         """What has been edited, if anything, as the start of "... the run was trained with"."""
-        for file in sorted(self.source | then.source) if then.source else ():
-            if self.source.get(file) != then.source.get(file):
-                return f"{file} has changed from what"
+        if then.source:
+            for file in sorted(self.source | then.source):
+                if self.source.get(file) != then.source.get(file):
+                    return f"{file} has changed from what"
         for name, states in self.cells.items():
             if not _close(states, then.cells.get(name, states)):
                 return f"the {name}'s equations are not those that"

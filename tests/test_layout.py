@@ -52,3 +52,8 @@ def test_every_source_folder_is_packaged():
     folders = {".".join(["handgrad", *file.parent.relative_to(ROOT).parts]) for file in files}
     assert folders == set(listed["packages"])
     assert listed["package-dir"] == {f"handgrad.{package}": package for package in PACKAGES}
+
+
+def test_each_test_folder_mirrors_a_source_folder():
+    folders = {file.relative_to(ROOT / "tests").parts[0] for file in ROOT.glob("tests/*/**/*.py")}
+    assert folders <= set(PACKAGES)

@@ -156,9 +156,8 @@ def kernels(bits: int) -> Kernels:
                     ahead = b_left + (-b_panel if backwards else b_panel)
                 top = 0
                 for tile in range(tiles):
-                    height = (rows - top + tiles - tile - 1) // (
-                        tiles - tile
-                    )  # 8 is 4 + 4, not 6 + 2
+                    # The tiles are equally high: 8 rows become 4 + 4, not 6 + 2.
+                    height = (rows - top + tiles - tile - 1) // (tiles - tile)
                     _tile(bits, (
                         height, vectors, c + top * c_stride + left, c_stride,
                         first + top * stride + left if first else 0, stride,

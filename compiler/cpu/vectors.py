@@ -161,7 +161,5 @@ class Vectors:
         return self.builder.bitcast(power, self.type), self.multiply_add(series, self.mul(r, r), r)
 
 
-LN_2 = (
-    355 / 512,
-    -2.1219444005469058e-4,
-)  # in two parts, the first so short that n times it is exact
+# ln 2 in two parts. The first is so short that n times it is exact.
+LN_2 = (355 / 512, -2.1219444005469058e-4)

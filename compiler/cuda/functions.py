@@ -57,12 +57,8 @@ def _function(
     returned = "".join(f"{values.get(name, 'zero')}, " for names in results for name in names)
     text = "\n".join([f"def cell(zero, {signature}):", *source.lines, f"    return ({returned})\n"])
     file = f"<handgrad cell {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
-    linecache.cache[file] = (
-        len(text),
-        None,
-        text.splitlines(True),
-        file,
-    )  # Triton reads the source
+    # Triton reads a function's source, so it must be able to find it.
+    linecache.cache[file] = (len(text), None, text.splitlines(True), file)
     namespace = {"tl": tl, "tanh": tanh, "__name__": __name__}
     exec(compile(text, file, "exec"), namespace)
     return triton.jit(namespace["cell"])
