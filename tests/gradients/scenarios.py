@@ -13,7 +13,7 @@ from handgrad.datamodules import DATA, Examples
 from handgrad.gradients import GradientWatcher, clip_by_norm_
 from handgrad.models.building import build_model
 from handgrad.models.data_shape import DataShape
-from handgrad.training.optimizers import make_optimizer, make_schedule
+from handgrad.training.optimizers import Schedule, make_optimizer
 
 
 @cache
@@ -71,7 +71,7 @@ def run(words):
     usual = {"lr": 0.05} if settings["optimizer"] == "sgd" else {}
     config = OptimizerConfig(settings["optimizer"], **usual | group("optimizer"))
     optimizer = make_optimizer(model, config, fused=True)
-    schedule = make_schedule(optimizer, config, settings["steps"])
+    schedule = Schedule(optimizer, config, settings["steps"])
     watcher = GradientWatcher(model, optimizer, total_steps=settings["steps"])
     for _ in range(settings["steps"]):
         batch = torch.randint(len(x), (32,))
