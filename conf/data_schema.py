@@ -18,10 +18,12 @@ class DataConfig(BatchingConfig):
 
 @dataclass
 class ImagesConfig(DataConfig):
-    shift: float = 0.0  # distort training images by up to this many pixels,
-    rotate: float = 0.0  # degrees,
-    zoom: float = 0.0  # and share of their size
-    flip: bool = False  # and mirror half of them
+    """Each training image is distorted at random, by up to these amounts."""
+
+    shift: float = 0.0  # in pixels
+    rotate: float = 0.0  # in degrees
+    zoom: float = 0.0  # as a share of the image's size
+    flip: bool = False  # whether to mirror half of the images
 
 
 @dataclass
@@ -87,9 +89,10 @@ class ColumnsConfig(OwnData):
     encoding: str = "utf-8"
     header: str = "auto"  # auto, true, false
     separator: str | None = None  # comma, semicolon, tab, bar, spaces; found if it is not set
-    decimal: str | None = None  # point, comma; likewise
-    date_order: str | None = None  # dmy, mdy, ymd; likewise
-    first_year: int | None = None  # the earliest that a two-digit year can mean; likewise
+    decimal: str | None = None  # point, comma; found if it is not set
+    date_order: str | None = None  # dmy, mdy, ymd; found if it is not set
+    # The earliest year that two digits can mean; found if it is not set.
+    first_year: int | None = None
 
 
 @dataclass

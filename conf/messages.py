@@ -1,7 +1,6 @@
 """Hydra's and OmegaConf's errors as one line: the cause, and the nearest thing that is valid."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 
@@ -22,9 +21,7 @@ def explain(error: BaseException) -> UserError:
         return UserError(
             f"cannot read {error.override!r}: write KEY=VALUE, and a list as KEY=[1,2]"
         )
-    inner: BaseException | None = error
-    while inner is not None and not isinstance(inner, OmegaConfBaseException):
-        inner = inner.__cause__ or inner.__context__
+    inner = _omegaconf_cause(error)
     first_line = str(inner or error).strip().splitlines()[0]
     if isinstance(inner, ConfigKeyError | ConfigAttributeError):
         return unknown_key(str(inner.full_key), inner.object_type)
@@ -40,51 +37,67 @@ def explain(error: BaseException) -> UserError:
     return UserError(first_line)
 
 
-def unknown_key(key: str, owner: type | None) -> UserError:
-    """`owner` is the schema of the group that lacks the key, if it has one."""
-    group, _, leaf = key.rpartition(".")
-    anywhere = [*GROUPS, *all_keys()]
-    here = [field.name for field in fields(owner)] if owner and is_dataclass(owner) else []
-    if key == "experiment":  # its keys landed under that name
+def _omegaconf_cause(error: BaseException) -> OmegaConfBaseException | None:
+    """Hydra wraps OmegaConf's errors, and only the inner one knows the key at fault."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OmegaConfBaseException):
+        cause = cause.__cause__ or cause.__context__
+    return cause
+
+
+def unknown_key(key: str, schema: type | None) -> UserError:
+    """`schema` belongs to the group that lacks the key. A user's own group may have none."""
+    if key == "experiment":
+        # Without that line, Hydra puts the file's keys under the name of its group.
         return UserError("an experiment's YAML file must start with the line `# @package _global_`")
-    if group and key in anywhere and not get_close_matches(leaf, here, cutoff=0.9):
+    group, _, leaf = key.rpartition(".")
+    every_key = [*GROUPS, *all_keys()]
+    group_keys = _field_names(schema)
+    if group and key in every_key and not get_close_matches(leaf, group_keys, cutoff=0.9):
         return UserError(f"the chosen {group} has no {key}: choose another with {group}=NAME")
-    candidates = {
-        name.rpartition(".")[2]: name
-        for name in anywhere
-        if not group or not name.startswith(f"{group}.")
-    }
-    candidates |= {name: f"{group}.{name}".lstrip(".") for name in here}
-    if nearest := get_close_matches(leaf.lower(), candidates, n=1):
-        return UserError(f"unknown key {key!r}: did you mean {candidates[nearest[0]]!r}?")
-    return UserError(f"unknown key {key!r}: choose from {', '.join(here or GROUPS)}")
+    # Keys are compared by their last word, so that `lr` finds `optimizer.lr`.
+    full_keys = {}
+    for other in every_key:
+        if not group or not other.startswith(f"{group}."):
+            full_keys[other.rpartition(".")[2]] = other
+    for name in group_keys:
+        full_keys[name] = f"{group}.{name}" if group else name
+    if nearest := get_close_matches(leaf.lower(), full_keys, n=1):
+        return UserError(f"unknown key {key!r}: did you mean {full_keys[nearest[0]]!r}?")
+    return UserError(f"unknown key {key!r}: choose from {', '.join(group_keys or GROUPS)}")
+
+
+def _field_names(schema: type | None) -> list[str]:
+    if schema is None or not is_dataclass(schema):
+        return []
+    return [field.name for field in fields(schema)]
 
 
 def all_keys() -> dict[str, object]:
     """The type of every key that any schema has, by its dotted name."""
-
-    def walk(schema: type, prefix: str) -> Iterator[tuple[str, object]]:
-        for field in fields(schema):
-            nested = [field.type] if is_dataclass(field.type) else []
-            if not prefix:
-                nested += SCHEMAS.get(field.name, {}).values()
-            for inner in nested:
-                yield from walk(inner, f"{field.name}.")  # type: ignore[arg-type]
-            if not nested:
-                yield prefix + field.name, field.type
-
-    return dict(walk(Config, ""))
+    types: dict[str, object] = {}
+    for top in fields(Config):
+        if top.name in SCHEMAS:
+            schemas = list(SCHEMAS[top.name].values())
+        elif isinstance(top.type, type) and is_dataclass(top.type):
+            schemas = [top.type]
+        else:
+            types[top.name] = top.type
+            continue
+        for schema in schemas:
+            types |= {f"{top.name}.{field.name}": field.type for field in fields(schema)}
+    return types
 
 
 def refuse_added_keys(config: DictConfig, prefix: str = "") -> None:
     """Hydra lets `+key=value` past any schema, and nothing would ever read that key."""
     schema = OmegaConf.get_type(config)
-    known = {field.name for field in fields(schema)} if schema and is_dataclass(schema) else None
+    known = _field_names(schema)  # It is empty if the group has no schema.
     for key, value in config.items_ex(resolve=False):
-        if known is not None and key not in known:
+        if known and key not in known:
             raise unknown_key(f"{prefix}{key!s}", schema)
         is_list = isinstance(value, ListConfig) and config[key] is not None
-        if known and is_list and any(map(OmegaConf.is_config, value)):
+        if known and is_list and any(OmegaConf.is_config(item) for item in value):
             raise UserError(f"{prefix}{key!s} takes a flat list, got {value}")
         if isinstance(value, DictConfig):
             refuse_added_keys(value, f"{prefix}{key!s}.")

@@ -28,7 +28,7 @@ VALUE_FLAGS = ("-c", "--cfg", "-p", "--package", "-cd", "--config-dir", "-cn", "
 
 def for_hydra(words: list[str]) -> list[str]:
     """The overrides first and the flags after them: Hydra cannot read the two mixed."""
-    sweep = any(word in SWEEP_FLAGS for word in words)
+    is_sweep = any(word in SWEEP_FLAGS for word in words)
     overrides, flags = [], []
     for before, word in pairwise(["", *words]):
         if before in VALUE_FLAGS or word.partition("=")[0] in FLAGS + VALUE_FLAGS:
@@ -36,46 +36,72 @@ def for_hydra(words: list[str]) -> list[str]:
         elif word.startswith("-"):
             raise UserError(f"unknown flag {word}: write KEY=VALUE, with a key from --help")
         else:
-            overrides.append(_protect(word, sweep))
+            overrides.append(_protect(word, is_sweep))
     return [*overrides, *flags]
 
 
-def _protect(word: str, sweep: bool) -> str:
+def _protect(word: str, is_sweep: bool) -> str:
     """Quote a path or name, so that Hydra takes it as the shell handed it over.
 
     Unquoted, `café`, `~/x` and `a(1)` are syntax errors, `a,b` is a sweep and `2024.10` a number.
     """
-    prefixed_key, _, value = word.partition("=")
+    prefixed_key, equals, value = word.partition("=")
     key = prefixed_key.lstrip("+")
-    already_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    if key in LIST_KEYS and value != "null" and not re.search("['\"]|\\],\\[", value):
-        names = value[1:-1] if value.startswith("[") and value.endswith("]") else value
-        quoted = (_quoted(name.strip()) for name in names.split(",") if name.strip())
-        return f"{prefixed_key}=[{','.join(quoted)}]"
-    if key not in TEXT_KEYS or "=" not in word or value == "null" or already_quoted:
+    if value == "null":
         return word
-    several = sweep and key != "run_dir" and not Path(value).expanduser().exists()
-    return f"{prefixed_key}={','.join(map(_quoted, value.split(',') if several else [value]))}"
+    if key in LIST_KEYS:
+        return _protect_list(word)
+    already_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    if key not in TEXT_KEYS or not equals or already_quoted:
+        return word
+    # In a sweep, commas separate the values, unless they belong to the name of an existing file.
+    if is_sweep and key != "run_dir" and not Path(value).expanduser().exists():
+        values = value.split(",")
+    else:
+        values = [value]
+    return f"{prefixed_key}={','.join(map(_quoted, values))}"
+
+
+def _protect_list(word: str) -> str:
+    """Turn `KEY=a,b` or `KEY=[a,b]` into `KEY=['a','b']`."""
+    prefixed_key, _, value = word.partition("=")
+    has_quotes = "'" in value or '"' in value
+    is_several_lists = "],[" in value
+    if has_quotes or is_several_lists:
+        return word
+    if value.startswith("[") and value.endswith("]"):
+        value = value[1:-1]
+    names = [name.strip() for name in value.split(",") if name.strip()]
+    return f"{prefixed_key}=[{','.join(map(_quoted, names))}]"
 
 
 def _quoted(text: str) -> str:
+    # Escape `${`, and double any backslashes before it, so that OmegaConf resolves nothing.
     no_interpolation = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
     return QuotedString(no_interpolation, Quote.single).with_quotes()
 
 
 def swept_values(words: list[str]) -> dict[str, str]:
     """Inside a sweep that `words` started: this job's values of the keys that vary."""
-    hydra, parser = HydraConfig.get(), OverridesParser.create()
-    listed = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
-    typed = takewhile(lambda word: not word.startswith("-"), for_hydra(words))
-    asked = parser.parse_overrides([*listed, *typed])
+    hydra = HydraConfig.get()
+    parser = OverridesParser.create()
+    from_yaml = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
+    from_command = takewhile(lambda word: not word.startswith("-"), for_hydra(words))
+    asked = parser.parse_overrides([*from_yaml, *from_command])
     is_swept = {override.key_or_group: override.is_sweep_override() for override in asked}
-    own = parser.parse_overrides(list(hydra.overrides.task))
-    return {o.key_or_group: _shown(o) for o in own if is_swept.get(o.key_or_group, True)}
+    values = {}
+    for override in parser.parse_overrides(list(hydra.overrides.task)):
+        # A key that nobody asked for was added by the sweeper, so it varies too.
+        if is_swept.get(override.key_or_group, True):
+            values[override.key_or_group] = _shown(override)
+    return values
 
 
 def _shown(override: Override) -> str:
     value = override.value()
-    if isinstance(value, float) and len(repr(value)) > 12:  # drawn by a search
+    if isinstance(value, str):
+        return value
+    # A number with this many digits was drawn by a search, and is rounded for the folder's name.
+    if isinstance(value, float) and len(repr(value)) > 12:
         return f"{value:.4g}"
-    return value if isinstance(value, str) else override.get_value_element_as_str()
+    return override.get_value_element_as_str()

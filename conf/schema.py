@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import dataclass, field
-from math import isfinite
+from math import inf, isfinite
 from typing import Any
 
 from handgrad.conf.data_schema import DATA_SCHEMAS
@@ -11,13 +11,27 @@ from handgrad.errors import UserError, require_positive, unknown
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed", "32", "64")
 MOST_DEVICES = 64
+
+# The keys that `handgrad resume` may set. Changing any other would make it a different run.
 CHANGEABLE = (
-    "trainer.max_epochs", "trainer.patience", "trainer.gradient_clip_val", "trainer.accelerator",
-    "trainer.checkpoint_minutes", "optimizer.lr", "model.engine", "data.path", "data.root",
-    "data.num_workers", "data.header", "data.decimal", "data.date_order", "data.missing",
-    "gradients.enabled", "gradients.points", "gradients.probes",
-)  # fmt: skip
-"""What `handgrad resume` may set. Anything else would make it another run."""
+    "trainer.max_epochs",
+    "trainer.patience",
+    "trainer.gradient_clip_val",
+    "trainer.accelerator",
+    "trainer.checkpoint_minutes",
+    "optimizer.lr",
+    "model.engine",
+    "data.path",
+    "data.root",
+    "data.num_workers",
+    "data.header",
+    "data.decimal",
+    "data.date_order",
+    "data.missing",
+    "gradients.enabled",
+    "gradients.points",
+    "gradients.probes",
+)
 
 
 @dataclass
@@ -46,32 +60,30 @@ class TrainerConfig:
     gradient_clip_val: float | None = None
     gradient_clip_algorithm: str = "norm"  # norm, value
     accumulate_grad_batches: int = 1
-    monitor: str = (
-        "val/loss"  # what picks the best checkpoint: val/loss, or a metric such as val/acc
-    )
+    # What picks the best checkpoint: val/loss, or a metric such as val/acc.
+    monitor: str = "val/loss"
     patience: int | str | None = None  # stop after this many epochs without a better `monitor`
     checkpoint_minutes: float = 2.0  # between saves within an epoch
 
     def __post_init__(self) -> None:
         _require_positive("trainer", self, "accumulate_grad_batches", "num_nodes")
         for key in ("max_epochs", "patience"):
-            if isinstance(value := getattr(self, key), str) and value != "auto":
+            value = getattr(self, key)
+            if isinstance(value, str) and value != "auto":
                 raise UserError(f"trainer.{key} must be a whole number or auto, got {value!r}")
             if value != "auto":
                 _require_positive("trainer", self, key)
-        _require_between("trainer.gradient_clip_val", self.gradient_clip_val or 0, 0, float("inf"))
-        _require_between("trainer.checkpoint_minutes", self.checkpoint_minutes, 0, float("inf"))
-        if self.devices not in (-1, *range(1, MOST_DEVICES + 1)):
+        _require_between("trainer.gradient_clip_val", self.gradient_clip_val or 0, 0, inf)
+        _require_between("trainer.checkpoint_minutes", self.checkpoint_minutes, 0, inf)
+        if self.devices != -1 and self.devices not in range(1, MOST_DEVICES + 1):
             raise UserError(
                 f"trainer.devices must be -1, or 1 to {MOST_DEVICES}, got {self.devices}"
             )
-        for key, known in (
-            ("accelerator", ("auto", "cpu", "gpu", "cuda")),
-            ("precision", PRECISIONS),
-            ("gradient_clip_algorithm", ("norm", "value")),
-        ):
-            if getattr(self, key) not in known:
-                raise unknown(f"trainer.{key}", getattr(self, key), known)
+        _require_one_of("trainer.accelerator", self.accelerator, ("auto", "cpu", "gpu", "cuda"))
+        _require_one_of("trainer.precision", self.precision, PRECISIONS)
+        _require_one_of(
+            "trainer.gradient_clip_algorithm", self.gradient_clip_algorithm, ("norm", "value")
+        )
 
 
 @dataclass
@@ -104,18 +116,21 @@ class Config:
 
     @staticmethod
     def from_plain(values: dict[str, Any]) -> "Config":
-        """The way back from `asdict`."""
-        kinds = {
-            "optimizer": OptimizerConfig,
-            "trainer": TrainerConfig,
-            "gradients": GradientsConfig,
-        }
-        plain = deepcopy(values)
-        return Config(**plain | {group: kind(**plain[group]) for group, kind in kinds.items()})
+        """The inverse of `dataclasses.asdict`."""
+        settings = deepcopy(values)
+        settings["optimizer"] = OptimizerConfig(**settings["optimizer"])
+        settings["trainer"] = TrainerConfig(**settings["trainer"])
+        settings["gradients"] = GradientsConfig(**settings["gradients"])
+        return Config(**settings)
 
 
+# A YAML file in one of these groups takes a schema with `defaults: [/schema/NAME@_here_]`.
 SCHEMAS = {"model": MODEL_SCHEMAS, "data": DATA_SCHEMAS}
-"""A YAML file in one of these groups takes a schema with `defaults: [/schema/NAME@_here_]`."""
+
+
+def _require_one_of(key: str, value: str, known: tuple[str, ...]) -> None:
+    if value not in known:
+        raise unknown(key, value, known)
 
 
 def _require_positive(group: str, config: object, *keys: str) -> None:

@@ -38,7 +38,7 @@ def parser() -> Parser:
     return parser
 
 
-def cells(options: Namespace, device: Any) -> dict[str, Any]:
+def bench_cells(options: Namespace, device: Any) -> dict[str, Any]:
     import torch
 
     from handgrad.benchmarks import cells, measure
@@ -46,38 +46,56 @@ def cells(options: Namespace, device: Any) -> dict[str, Any]:
     from handgrad.models import RecurrentLayer
 
     bands = {"given": list(map(_shape, options.shape))} if options.shape else cells.BANDS
-    kinds = {name: find(name) for name in options.cell or ("lstm", "gru", "rnn")}
-    for name, kind in kinds.items():
+    kinds = {}
+    for name in options.cell or ("lstm", "gru", "rnn"):
+        kind = find(name)
         if kind is None or not issubclass(kind, RecurrentLayer):
             raise UserError(f"--cell takes a subclass of RecurrentLayer, which {name} is not")
+        kinds[name] = kind
     settings = cells.Settings(
         device, getattr(torch, options.dtype), options.engine, options.seconds
     )
     peak = measure.peak_flops(device, settings.dtype) / 1e9
-    jobs = [(n, k, band, s) for n, k in kinds.items() for band in bands for s in bands[band]]
+    cases = [(name, band, shape) for name in kinds for band in bands for shape in bands[band]]
     timings: list[cells.Timing] = []
-    for done, (name, kind, band, shape) in enumerate(jobs, start=1):
-        print(f"[{done}/{len(jobs)}] {name} {shape}", file=sys.stderr, flush=True)
-        timings += cells.time_shape(name, kind, band, cells.Shape(*shape), settings)
+    for number, (name, band, shape) in enumerate(cases, start=1):
+        print(f"[{number}/{len(cases)}] {name} {shape}", file=sys.stderr, flush=True)
+        timings += cells.time_shape(name, kinds[name], band, cells.Shape(*shape), settings)
     summary = cells.summary(timings)
     if not options.json:
         print(f"{options.dtype}; measured peak {peak:.0f} GFLOP/s\n")
-        header = ["cell", "steps,batch,in,hidden", "loss at", "engine", "ms", "vs torch.nn"]
-        header += ["vs cell loop", "GFLOP/s", "of peak", "MB", "torch MB"]
-        rows = [
-            [
-                t.cell, ",".join(map(str, t.shape)), t.mode, t.engine, f"{1e3 * t.seconds:.2f}",
-                f"{t.speedup:.2f}x", f"{t.loop_seconds / t.seconds:.1f}x", f"{t.gflops:.0f}",
-                f"{t.gflops / peak:.0%}", f"{t.peak_bytes / 1e6:.1f}",
-                f"{t.torch_peak_bytes / 1e6:.1f}",
-            ]
-            for t in timings
-        ]  # fmt: skip
-        print_table(header, rows, text_columns=4)
+        _print_rows([_timing_row(timing, peak) for timing in timings], text_columns=4)
         print("\nSpeed over torch.nn's (geometric means), and the largest share of its memory\n")
-        rows = [[v if isinstance(v, str) else f"{v:.2f}x" for v in row.values()] for row in summary]
-        print_table(list(summary[0]), rows, text_columns=2)
+        _print_rows([_formatted(row, "{:.2f}x") for row in summary], text_columns=2)
     return {"peak_gflops": peak, "timings": list(map(asdict, timings)), "summary": summary}
+
+
+def _timing_row(timing: Any, peak_gflops: float) -> dict[str, str]:
+    return {
+        "cell": timing.cell,
+        "steps,batch,in,hidden": ",".join(map(str, timing.shape)),
+        "loss at": timing.mode,
+        "engine": timing.engine,
+        "ms": f"{1e3 * timing.seconds:.2f}",
+        "vs torch.nn": f"{timing.speedup:.2f}x",
+        "vs cell loop": f"{timing.loop_seconds / timing.seconds:.1f}x",
+        "GFLOP/s": f"{timing.gflops:.0f}",
+        "of peak": f"{timing.gflops / peak_gflops:.0%}",
+        "MB": f"{timing.peak_bytes / 1e6:.1f}",
+        "torch MB": f"{timing.torch_peak_bytes / 1e6:.1f}",
+    }
+
+
+def _formatted(row: dict[str, Any], number_format: str) -> dict[str, str]:
+    return {
+        heading: value if isinstance(value, str) else number_format.format(value)
+        for heading, value in row.items()
+    }
+
+
+def _print_rows(rows: list[dict[str, str]], text_columns: int = 1) -> None:
+    """Each row maps the columns' headings to its cells."""
+    print_table(list(rows[0]), [list(row.values()) for row in rows], text_columns=text_columns)
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -87,7 +105,7 @@ def _shape(text: str) -> tuple[int, ...]:
     return sizes
 
 
-def training(options: Namespace, device: Any) -> list[dict[str, Any]]:
+def bench_training(options: Namespace, device: Any) -> list[dict[str, Any]]:
     from handgrad.benchmarks import training
 
     prepare_for_training()
@@ -101,35 +119,37 @@ def training(options: Namespace, device: Any) -> list[dict[str, Any]]:
         )
     if not options.json:
         print(f"\nSeconds for an epoch of Fashion-MNIST at batch {training.BATCH}\n")
-        header = ["model", "handgrad", "gradients=none", "usual script"]
-        header += ["tracking adds", "speed over usual"]
-        rows = [
-            [
-                r["model"],
-                *(f"{r[key]:.2f}" for key in ("handgrad", "untracked", "usual")),
-                f"{r['tracking_share']:.0%}",
-                f"{r['usual'] / r['handgrad']:.1f}x",
-            ]
-            for r in results
-        ]
-        print_table(header, rows)
+        _print_rows([_epoch_row(result) for result in results])
     return results
 
 
-def commands(options: Namespace, device: Any) -> list[dict[str, Any]]:
+def _epoch_row(result: dict[str, Any]) -> dict[str, str]:
+    return {
+        "model": result["model"],
+        "handgrad": f"{result['handgrad']:.2f}",
+        "gradients=none": f"{result['untracked']:.2f}",
+        "usual script": f"{result['usual']:.2f}",
+        "tracking adds": f"{result['tracking_share']:.0%}",
+        "speed over usual": f"{result['usual'] / result['handgrad']:.1f}x",
+    }
+
+
+def bench_commands(options: Namespace, device: Any) -> list[dict[str, Any]]:
     from handgrad.benchmarks.commands import time_commands
 
-    return _listed(time_commands(options.rounds, options.scale), options, "seconds", 1)
+    return _beside_the_plain_way(
+        time_commands(options.rounds, options.scale), options, "seconds", per_second=1
+    )
 
 
-def calls(options: Namespace, device: Any) -> list[dict[str, Any]]:
+def bench_calls(options: Namespace, device: Any) -> list[dict[str, Any]]:
     from handgrad.benchmarks.calls import time_calls
 
     prepare_for_training()
-    return _listed(time_calls(), options, "ms", 1000)
+    return _beside_the_plain_way(time_calls(), options, "ms", per_second=1000)
 
 
-def tables(options: Namespace, device: Any) -> list[dict[str, Any]]:
+def bench_tables(options: Namespace, device: Any) -> list[dict[str, Any]]:
     from handgrad.benchmarks.tables import time_tables
 
     results = []
@@ -137,14 +157,13 @@ def tables(options: Namespace, device: Any) -> list[dict[str, Any]]:
         print(f"{result['table']}: {result['read s']:.2f} s", file=sys.stderr, flush=True)
         results.append(result)
     if not options.json:
-        rows = [
-            [name, *(f"{x:.2f}" for x in figures)] for name, *figures in map(dict.values, results)
-        ]
-        print_table(list(results[0]), rows)
+        _print_rows([_formatted(result, "{:.2f}") for result in results])
     return results
 
 
-def _listed(timings: Iterable[Any], options: Namespace, unit: str, per_second: int) -> list[Any]:
+def _beside_the_plain_way(
+    timings: Iterable[Any], options: Namespace, unit: str, per_second: int
+) -> list[Any]:
     results, rows = [], []
     for timing in timings:
         times = [
@@ -159,11 +178,11 @@ def _listed(timings: Iterable[Any], options: Namespace, unit: str, per_second: i
 
 
 SUITES = {
-    "cells": cells,
-    "training": training,
-    "commands": commands,
-    "calls": calls,
-    "tables": tables,
+    "cells": bench_cells,
+    "training": bench_training,
+    "commands": bench_commands,
+    "calls": bench_calls,
+    "tables": bench_tables,
 }
 
 

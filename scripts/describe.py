@@ -33,8 +33,10 @@ def _size(shape: tuple[int, ...]) -> str:
 
 
 def run(words: list[str]) -> None:
-    sweep = any(word in SWEEP_FLAGS for word in words)  # an experiment may ask for one itself
-    launch(describe, words if sweep else [*words, "hydra.mode=RUN"])
+    if not any(word in SWEEP_FLAGS for word in words):
+        # An experiment's file may ask for a sweep. Describe its settings once instead.
+        words = [*words, "hydra.mode=RUN"]
+    launch(describe, words)
 
 
 if __name__ == "__main__":

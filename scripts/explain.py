@@ -10,7 +10,7 @@ from handgrad.errors import UserError
 from handgrad.lessons import explain, lessons
 from handgrad.scripts.main import main
 from handgrad.scripts.parser import Parser
-from handgrad.storage.files import replacing
+from handgrad.storage.files import write_bytes
 from handgrad.storage.folders import OUTPUTS
 
 
@@ -28,8 +28,7 @@ def run(words: list[str]) -> None:
     print(page)
     if png := page.png():
         path = (options.output or OUTPUTS / "lessons" / f"{options.lesson}.png").expanduser()
-        with replacing(path) as file:
-            file.write(png)
+        write_bytes(path, png)
         print(f"Picture: {path}")
 
 

@@ -10,12 +10,16 @@ from handgrad.scripts.parser import Parser
 
 def run(words: list[str]) -> None:
     Parser("handgrad list", description=__doc__).parse_args(words)
-    blocks = [
-        "\n".join(f"{f'{group}={name}':<32}{text}" for name, text in choices(group).items())
-        for group in GROUPS
-    ]
-    blocks.append("\n".join(f"{f'explain {name}':<32}{text}" for name, text in lessons().items()))
-    print("\n\n".join(blocks))
+    for group in GROUPS:
+        for name, description in choices(group).items():
+            _print_line(f"{group}={name}", description)
+        print()
+    for name, description in lessons().items():
+        _print_line(f"explain {name}", description)
+
+
+def _print_line(what_to_type: str, description: str) -> None:
+    print(f"{what_to_type:<32}{description}")
 
 
 if __name__ == "__main__":

@@ -28,35 +28,42 @@ COMMANDS = {
 
 
 def main(words: list[str] | None = None) -> None:
-    if (
-        words is None
-    ):  # the process is ours: collecting torch's objects takes a fifth of a short run
+    """Run the command that `words` name. Without them, this process's arguments are used."""
+    if words is None:
+        words = sys.argv[1:]
+        # The process is handgrad's alone, so it may collect garbage less often. Searching torch's
+        # many objects for garbage would take a fifth of a short run.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
-    command, *rest = (sys.argv[1:] if words is None else words) or ["--help"]
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # a terminal that lacks a script must not end a run
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A character that the terminal cannot show must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
-    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    previous_handler = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        if command in ("-h", "--help", "help"):
-            print("usage: handgrad COMMAND [--help] ...\n")
-            print("\n".join(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items()))
-        elif command == "--version":
-            print("handgrad", version("handgrad"))
-        elif command in COMMANDS:
-            importlib.import_module(f"handgrad.scripts.{command}").run(rest)
-        else:
-            raise unknown("command", command, COMMANDS)
+        _run_command(words or ["--help"])
         sys.stdout.flush()
     except UserError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("\nInterrupted", file=sys.stderr)
         sys.exit(130)
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+    except BrokenPipeError:
+        # The reader, such as `head`, has stopped reading. Discard what is left to print.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGTERM, previous_handler)
+
+
+def _run_command(words: list[str]) -> None:
+    command, *rest = words
+    if command in ("-h", "--help", "help"):
+        print("usage: handgrad COMMAND [--help] ...\n")
+        for name, purpose in COMMANDS.items():
+            print(f"  {name:<10}{purpose}")
+    elif command == "--version":
+        print("handgrad", version("handgrad"))
+    elif command in COMMANDS:
+        importlib.import_module(f"handgrad.scripts.{command}").run(rest)
+    else:
+        raise unknown("command", command, COMMANDS)

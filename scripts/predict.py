@@ -10,7 +10,7 @@ from handgrad.errors import UserError
 from handgrad.pages.csv_table import as_csv, column_cells
 from handgrad.pages.terminal import print_notes
 from handgrad.scripts.main import main
-from handgrad.scripts.stored import run_parser, spelling_of
+from handgrad.scripts.stored import run_parser, take_format_keys
 from handgrad.storage.files import replacing
 
 
@@ -21,9 +21,10 @@ def run(words: list[str]) -> None:
     )
     parser.add_argument("--output", type=Path, help="default: standard output")
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
-    words, spelling = spelling_of(words, parser)
+    words, format_keys = take_format_keys(words, parser)
     options = parser.parse_intermixed_args(words)
-    source, output = options.input.expanduser(), options.output and options.output.expanduser()
+    source = options.input.expanduser()
+    output = options.output.expanduser() if options.output else None
     if output and output.exists():
         if source.exists() and output.samefile(source):
             raise UserError(f"{output} is the input: choose another --output")
@@ -34,7 +35,7 @@ def run(words: list[str]) -> None:
     trained = load(options.run, options.trust)
     if output and output.resolve() == Path(trained.config["data"].get("path", "")).resolve():
         raise UserError(f"{output} is the run's training data: choose another --output")
-    text = _as_text(trained.predictions(source, **spelling))
+    text = _as_text(trained.predictions(source, **format_keys))
     if output:
         with replacing(output) as file:
             file.writelines(piece.encode(errors="backslashreplace") for piece in text)
@@ -44,17 +45,19 @@ def run(words: list[str]) -> None:
     print_notes(trained.notes, sys.stderr)
 
 
-def _as_text(blocks: Iterable[dict[str, Any]]) -> Iterator[str]:
-    done, shown = 0, monotonic()
-    for block in blocks:
-        if not done:
-            yield as_csv([block])
-        columns = [column_cells(values) for values in block.values()]
+def _as_text(batches: Iterable[dict[str, Any]]) -> Iterator[str]:
+    """The CSV, one batch at a time. Every ten seconds, progress goes to standard error."""
+    rows_done = 0
+    reported_at = monotonic()
+    for batch in batches:
+        if rows_done == 0:
+            yield as_csv([batch.keys()])
+        columns = [column_cells(values) for values in batch.values()]
         yield as_csv(zip(*columns, strict=True))
-        done += len(columns[0])
-        if monotonic() - shown > 10:
-            print(f"{done:,} rows so far", file=sys.stderr)
-            shown = monotonic()
+        rows_done += len(columns[0])
+        if monotonic() - reported_at > 10:
+            print(f"{rows_done:,} rows so far", file=sys.stderr)
+            reported_at = monotonic()
 
 
 if __name__ == "__main__":

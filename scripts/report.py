@@ -19,16 +19,17 @@ def run(words: list[str]) -> None:
         "--output", type=Path, help="default: report.html, in RUN if there is one RUN"
     )
     options = parser.parse_intermixed_args(words)
-    from handgrad.gradients import report
+    from handgrad.pages import report
     from handgrad.pages.runs import read_runs
 
     folders = [folder.expanduser() for folder in options.runs]
     runs = read_runs(folders)
-    output = options.output or (folders[0] if len(folders) == 1 else Path()) / "report.html"
+    default_folder = folders[0] if len(folders) == 1 else Path()
+    output = options.output or default_folder / "report.html"
     if output.exists() and not (output.is_file() and report.MARK.encode() in output.read_bytes()):
         raise UserError(f"{output} exists and is not a report: choose another --output")
     for stored in runs:
-        print(f"{stored.label}{'' if stored.ended else ' (not finished)'}")
+        print(stored.label if stored.ended else f"{stored.label} (not finished)")
         print_findings(stored.findings, tracked=bool(stored.histories))
     write_text(output, report.render(runs))
     print(f"Report: {output}")

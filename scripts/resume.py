@@ -2,7 +2,7 @@
 
 import sys
 
-from handgrad.conf.resuming import changed
+from handgrad.conf.resuming import stored_config
 from handgrad.conf.schema import CHANGEABLE
 from handgrad.errors import UserError
 from handgrad.scripts.main import main
@@ -16,17 +16,14 @@ def run(words: list[str]) -> None:
     parser.add_argument("settings", metavar="KEY=VALUE", nargs="*", help=", ".join(CHANGEABLE))
     options = parser.parse_intermixed_args(words)
     folder = options.run.expanduser()
-    folder = folder.parent.parent if folder.name == "last.ckpt" else folder
+    if folder.name == "last.ckpt":
+        folder = folder.parent.parent
     if (folder / sweeps.SWEEP).exists():
         raise UserError(f"{folder} is a sweep: run its command again, with run_dir={folder}")
-    try:
-        config = changed(files.read_settings(folder), options.settings)
-        name = config.model["name"] + ""
-    except (KeyError, TypeError) as error:
-        raise UserError(f"{folder / files.CONFIG} is damaged: {error!r}") from error
+    config = stored_config(files.read_settings(folder), options.settings, folder / files.CONFIG)
     from handgrad.models.importing import trusted_folders
 
-    start(RunRequest(config, folder, trusted_folders(name, options.trust)))
+    start(RunRequest(config, folder, trusted_folders(config.model["name"], options.trust)))
 
 
 if __name__ == "__main__":

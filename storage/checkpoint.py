@@ -36,20 +36,31 @@ class Checkpoint:
         return self.content["config"]
 
     def require_same_code(self, now: Fingerprint) -> None:
-        name, then = self.config["model"]["name"], Fingerprint(**self.content["code"])
+        """Refuse a model whose code has been edited since this checkpoint was written."""
+        then = Fingerprint(**self.content["code"])
         run = self.path.parent.parent if self.path.parent.name == CHECKPOINTS else self.path
         if now.source and not then.source:
+            name = self.config["model"]["name"]
             print(f"{run} is too old to tell whether {name} has been edited", file=sys.stderr)
-        if edited := now.change_since(then):
-            fixes = ["undo the edit", "or train in a new run_dir"]
-            module = run / SOURCE / name.partition(":")[0].replace(".", "/")
-            for copy in (module.with_suffix(".py"), module / "__init__.py"):
-                if now.source != then.source and copy.exists():
-                    fixes.insert(1, f"use the run's own copy with --trust {shlex.quote(str(copy))}")
-            raise UserError(f"{edited} {run} was trained with: {', '.join(fixes)}")
+        edited = now.change_since(then)
+        if not edited:
+            return
+        fixes = ["undo the edit"]
+        if now.source != then.source:
+            for copy in self._stored_sources(run):
+                fixes.append(f"use the run's own copy with --trust {shlex.quote(str(copy))}")
+        fixes.append("or train in a new run_dir")
+        raise UserError(f"{edited} {run} was trained with: {', '.join(fixes)}")
+
+    def _stored_sources(self, run: Path) -> list[Path]:
+        """The run's copy of the user's module, which was either a package or a single file."""
+        module_name = self.config["model"]["name"].partition(":")[0]
+        module = run / SOURCE / module_name.replace(".", "/")
+        candidates = (module / "__init__.py", module.with_suffix(".py"))
+        return [file for file in candidates if file.exists()]
 
     def model(self, trust: Sequence[str]) -> nn.Module:
-        """With its trained weights, in evaluation mode."""
+        """Build the model, with its trained weights and in evaluation mode."""
         settings = self.config["model"]
         folders = trusted_folders(settings["name"], trust)
         with torch.random.fork_rng([]):
@@ -73,8 +84,9 @@ class Checkpoint:
 
 
 def write_checkpoint(content: dict[str, Any], *paths: Path) -> None:
-    """Lightning's own save may copy over the old file, and lose both."""
-    saved = io.BytesIO()  # torch.save reports a full disk as an unrelated RuntimeError
+    """Replace each file whole. Lightning's own save may copy over the old file, and lose both."""
+    # Saving to memory first matters, because torch.save hides a full disk in a RuntimeError.
+    saved = io.BytesIO()
     torch.save(content, saved)
     for path in paths:
         with replacing(path) as file:
@@ -119,6 +131,7 @@ def read_checkpoint(run: str | Path) -> Checkpoint:
 
 
 def _other_checkpoint(damaged: Path) -> str:
+    """The end of an error message, which says how to use the checkpoint that is left."""
     last, best = damaged.with_name("last.ckpt"), damaged.with_name("best.ckpt")
     if damaged == best and last.exists():
         return f": name {last} instead"

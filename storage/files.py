@@ -68,7 +68,8 @@ def read_json(path: Path) -> Any:
 
 def read_settings(run: Path) -> dict[str, Any]:
     """As plain data: nothing in the file is resolved, imported or run."""
-    if not isinstance(settings := _read(run / CONFIG, yaml.safe_load), dict):
+    settings = _read(run / CONFIG, yaml.safe_load)
+    if not isinstance(settings, dict):
         raise UserError(f"{run / CONFIG} holds no settings: start a new run")
     return settings
 
@@ -85,10 +86,9 @@ def _read(path: Path, parse: Callable[[bytes], Any]) -> Any:
 def dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Each group's keys as `group.key`."""
     flat: dict[str, Any] = {}
-    for group, inner in settings.items():
-        flat |= (
-            {f"{group}.{k}": v for k, v in inner.items()}
-            if isinstance(inner, dict)
-            else {group: inner}
-        )
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            flat |= {f"{name}.{key}": inner for key, inner in value.items()}
+        else:
+            flat[name] = value
     return flat

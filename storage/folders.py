@@ -12,7 +12,8 @@ from pathlib import Path
 
 from handgrad.errors import UserError
 
-OUTPUTS, LOCK = Path("outputs"), ".lock"
+OUTPUTS = Path("outputs")
+LOCK = ".lock"
 
 
 def claim(name: str, run_dir: str | Path | None, marker: str) -> Path:
@@ -25,7 +26,8 @@ def claim(name: str, run_dir: str | Path | None, marker: str) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
             raise FileExistsError
-        (folder / marker).touch(exist_ok=False)  # of two runs that got this far, one wins
+        # If two runs get this far at the same time, only one of them can create the file.
+        (folder / marker).touch(exist_ok=False)
     except FileExistsError:
         raise UserError(
             f"{folder} is in use: choose a new or empty run_dir, or use `handgrad resume`"
@@ -39,7 +41,10 @@ def claim(name: str, run_dir: str | Path | None, marker: str) -> Path:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system frees the lock when its process ends, however that happens."""
+    """Keep other runs out of `folder`.
+
+    The system frees the lock when its process ends, however that happens.
+    """
     try:
         if not os.access(folder, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
@@ -48,7 +53,8 @@ def locked(folder: Path) -> Iterator[None]:
         raise UserError(f"cannot write to {folder}: {error.strerror}") from None
     with file:
         try:
-            if hasattr(os, "lockf"):  # unlike flock, this does not pass to a loader's workers
+            # Unlike flock, lockf is not inherited by a data loader's workers. Windows has neither.
+            if hasattr(os, "lockf"):
                 os.lockf(file.fileno(), os.F_TLOCK, 0)
         except (BlockingIOError, PermissionError):
             raise UserError(

@@ -4,7 +4,9 @@ from typing import Any
 
 from handgrad.inputs.tables.layout import Layout, Notation
 
-FEWEST_LEVELS = 8  # with a smaller deviation, rounding 16-bit pixels to 8 bits lost the picture
+# Format 1 rounded 16-bit pixels to 8 bits. Where their standard deviation was below this many
+# levels, that rounding lost the picture, so it is not repeated.
+FEWEST_LEVELS = 8
 
 
 def from_format_1(content: dict[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,8 @@ def starting_point(folder: Path) -> Checkpoint | None:
         return read_checkpoint(last)
     if best.exists():
         checkpoint = read_checkpoint(best)
-        if checkpoint.content["epoch"] > 0:  # the very first best.ckpt comes before any last.ckpt
+        # best.ckpt is written first, so a kill after the first epoch may leave only that file.
+        if checkpoint.content["epoch"] > 0:
             raise UserError(
                 f"{last} is missing: to go on from the best checkpoint, copy that there"
             )
@@ -28,27 +29,34 @@ def starting_point(folder: Path) -> Checkpoint | None:
 def require_same_run(
     folder: Path, start: Checkpoint | None, settings: Mapping[str, Any], fingerprint: str
 ) -> None:
-    content, record = start.content if start else None, folder / files.RECORD
-    if not start and record.exists() and files.read_json(record)["fingerprint"] != fingerprint:
-        raise UserError(
-            f"the data has changed since {folder} began: restore it, or start a new run"
-        )
-    now, then = files.dotted(settings), files.dotted(content["config"] if content else {})
-    for key, value in then.items():
-        if now.get(key) != value and key not in (*CHANGEABLE, "run_dir", "show"):
+    """Refuse to go on in `folder` with other data or settings than its run began with."""
+    if start is None:
+        record = folder / files.RECORD
+        if record.exists() and files.read_json(record)["fingerprint"] != fingerprint:
+            raise UserError(
+                f"the data has changed since {folder} began: restore it, or start a new run"
+            )
+        return
+    # With a checkpoint, the data was already compared with it while being read.
+    current = files.dotted(settings)
+    for key, value in files.dotted(start.config).items():
+        if current.get(key) != value and key not in (*CHANGEABLE, "run_dir", "show"):
             raise UserError(
                 f"{folder / files.CONFIG} no longer has {key}: {value}, as the checkpoint does"
             )
-    if content and content["epoch"] >= settings["trainer"]["max_epochs"]:
+    epochs_done = start.content["epoch"] + 1
+    if epochs_done > settings["trainer"]["max_epochs"]:
         raise UserError(
-            f"{folder} has done {content['epoch'] + 1} epochs: trainer.max_epochs cannot be fewer"
+            f"{folder} has done {epochs_done} epochs: trainer.max_epochs cannot be fewer"
         )
 
 
 def mend_best(start: Checkpoint) -> Checkpoint:
     """A run ends by testing best.ckpt. If that file is lost, `start` takes its place."""
-    best, progress = start.path.with_name("best.ckpt"), start.content["callbacks"]["Checkpoints"]
-    if progress["best"] is None or _opens(best):  # there is no best before the first epoch ends
+    best = start.path.with_name("best.ckpt")
+    progress = start.content["callbacks"]["Checkpoints"]
+    # There is no best checkpoint before the first epoch ends.
+    if progress["best"] is None or _opens(best):
         return start
     within_an_epoch = bool(progress["processes"][0]["task"]["metrics"])
     if progress["waited"] == 0 and not within_an_epoch:

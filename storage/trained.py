@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
@@ -26,16 +26,14 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MOST_SAMPLED = 10**6
-LEAST_COMPILED = 10**5  # input numbers; fewer are done before Numba would have loaded
+# An input with fewer numbers than this is finished before Numba would even have loaded.
+LEAST_COMPILED = 10**5
 
 
 @contextmanager
-def _plain_loop(model: nn.Module, wanted: bool) -> Iterator[None]:
-    layers = [
-        m
-        for m in model.modules()
-        if wanted and isinstance(m, RecurrentLayer) and m.engine == "auto"
-    ]
+def _python_loop(model: nn.Module) -> Iterator[None]:
+    """Within the block, recurrent layers with engine "auto" run without being compiled."""
+    layers = [m for m in model.modules() if isinstance(m, RecurrentLayer) and m.engine == "auto"]
     try:
         for layer in layers:
             layer.engine = "autograd"
@@ -46,9 +44,10 @@ def _plain_loop(model: nn.Module, wanted: bool) -> Iterator[None]:
 
 
 def output_of(model: nn.Module, inputs: Sequence[Tensor]) -> Tensor:
-    """On the CPU, wherever the model is and whatever its precision."""
+    """The model's output on the CPU, whatever the model's own device and precision."""
     weight = next(model.parameters())
-    return model(*(x.to(weight if x.is_floating_point() else weight.device) for x in inputs)).cpu()
+    moved = [x.to(weight) if x.is_floating_point() else x.to(weight.device) for x in inputs]
+    return model(*moved).cpu()
 
 
 def load(run: str | Path, trust: str | Sequence[str] = ()) -> "Trained":
@@ -68,26 +67,26 @@ class Trained:
     config: dict[str, Any]
     notes: list[str] = field(default_factory=list)  # about the latest input
 
-    def read(self, source: Any, labelled: bool, **spelling: str) -> Split:
-        """A file is read as the training data was, unless it or `spelling` shows otherwise."""
+    def read(self, source: Any, labelled: bool, **format_keys: str) -> Split:
+        """A file is read as the training data was, unless it or `format_keys` shows otherwise."""
         keys: dict[str, Any] = {
             "encoding": self.config["data"].get("encoding", "utf-8"),
-            **spelling,
+            **format_keys,
         }
         self.notes = []
         return self.preparation.read(source, FileFormat(**keys), labelled, self.notes)
 
-    def prepare(self, source: Any, **spelling: str) -> tuple[Tensor, ...]:
+    def prepare(self, source: Any, **format_keys: str) -> tuple[Tensor, ...]:
         """The arguments for `model`, or for its export, as one batch."""
-        split = self._unlabelled(source, spelling)
+        split = self._unlabelled(source, format_keys)
         return split.take(split.rows)[:-1]
 
-    def predict(self, source: Any, **spelling: str) -> "pd.DataFrame":
+    def predict(self, source: Any, **format_keys: str) -> "pd.DataFrame":
         """Labels with their probabilities, or values in their units. Notes become warnings."""
         import pandas as pd
 
         answers = pd.concat(
-            map(pd.DataFrame, self.predictions(source, **spelling)), ignore_index=True
+            map(pd.DataFrame, self.predictions(source, **format_keys)), ignore_index=True
         )
         for note in self.notes:
             warnings.warn(note, stacklevel=2)
@@ -96,19 +95,25 @@ class Trained:
         return answers
 
     @torch.no_grad()
-    def predictions(self, source: Any, **spelling: str) -> Iterator[Columns]:
-        """The same, a batch at a time."""
-        split, data_shape = self._unlabelled(source, spelling), self.preparation.data_shape
-        size = max(
-            self.config["data"].get("batch_size", 1), min(4096, 2**16 // data_shape.input_size)
-        )
-        for rows in split.rows.split(min(size, 256) if data_shape.vocabulary else size):
+    def predictions(self, source: Any, **format_keys: str) -> Iterator[Columns]:
+        """The answers of `predict`, one batch at a time."""
+        split = self._unlabelled(source, format_keys)
+        data_shape = self.preparation.data_shape
+        is_small = len(split) * data_shape.input_size < LEAST_COMPILED
+        for rows in split.rows.split(self._batch_size()):
             *inputs, _ = split.take(rows)
-            with _plain_loop(self.model, len(split) * data_shape.input_size < LEAST_COMPILED):
+            with _python_loop(self.model) if is_small else nullcontext():
                 output = output_of(self.model, inputs)
-            yield self.preparation.answers(
-                split, rows, output, inputs[1] if data_shape.padded else None
-            )
+            lengths = inputs[1] if data_shape.padded else None
+            yield self.preparation.answers(split, rows, output, lengths)
+
+    def _batch_size(self) -> int:
+        """Small examples go in larger batches than in training, of about 2¹⁶ numbers each."""
+        data_shape = self.preparation.data_shape
+        in_training = self.config["data"].get("batch_size", 1)
+        size = max(in_training, min(4096, 2**16 // data_shape.input_size))
+        # Each token grows into a whole vector inside the model, so texts go in smaller batches.
+        return min(size, 256) if data_shape.vocabulary else size
 
     def sample(
         self, prompt: str = "", length: int = 500, temperature: float = 0.8, seed: int = 0
@@ -121,16 +126,18 @@ class Trained:
             raise UserError(
                 f"temperature and seed cannot be negative, and length is 0 to {MOST_SAMPLED:,}"
             )
-        self.notes, tokens = [], [text.opening]
+        self.notes = []
+        tokens = [text.opening]
         if prompt:
             given = tokenise(prompt, text.vocabulary.level)
             tokens += text.vocabulary.encode(given, "the prompt", self.notes).tolist()
         start = torch.tensor(tokens, device=next(self.model.parameters()).device)
         drawn = draw_tokens(self.model, start, text.steps, temperature, seed, never=UNKNOWN)
-        with _plain_loop(self.model, True):  # a step a call leaves nothing to compile
+        # Each call runs a single time step, so a compiled loop would gain nothing.
+        with _python_loop(self.model):
             return text.vocabulary.decode(islice(drawn, length), after=prompt)
 
-    def _unlabelled(self, source: Any, spelling: dict[str, str]) -> Split:
+    def _unlabelled(self, source: Any, format_keys: dict[str, str]) -> Split:
         if isinstance(self.preparation, TextPreparation):
             raise UserError("this run is a language model: use sample, or evaluate to score a text")
-        return self.read(source, labelled=False, **spelling)
+        return self.read(source, labelled=False, **format_keys)

@@ -18,7 +18,10 @@ _FILES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Lightning takes seconds to import, and a mistyped setting should be reported before that."""
+    """Import a task only when it is first used.
+
+    Lightning takes seconds to import, and a mistyped setting should be reported before that.
+    """
     if name not in _FILES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_FILES[name]}"), name)

@@ -32,57 +32,62 @@ def choose_accelerator(config: TrainerConfig) -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def load_data(config: Config, earlier: Checkpoint | None = None) -> Data:
-    """With a checkpoint of the same run, the data must be what that was trained on."""
+def load_data(config: Config, checkpoint: Checkpoint | None = None) -> Data:
+    """If a checkpoint of the run is given, the data must be the same that it was trained on."""
     settings = config.data | {"seed": config.seed}
+    # LeNet takes nothing but images, so the rows of a table must be pixels.
     if config.model["name"] == "lenet" and settings.get("image") == "auto":
-        settings["image"] = "square"  # it takes nothing but images
-    if earlier is None:
+        settings["image"] = "square"
+    if checkpoint is None:
         return DATA.build(**settings)
-    original = Original(
-        earlier.preparation, earlier.content["fingerprint"], "first_format" in earlier.content
-    )
+    was_migrated = "first_format" in checkpoint.content
+    original = Original(checkpoint.preparation, checkpoint.content["fingerprint"], was_migrated)
     as_steps = config.model.get("read") == "pixels" or bool(config.model.get("window"))
     return reread(settings, original, order_matters=as_steps)
 
 
 def assemble(
     config: Config,
-    folders: Sequence[Path] = (),
+    class_folders: Sequence[Path] = (),
     accelerator: str | None = None,
-    earlier: Checkpoint | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> tuple[Data, Task]:
-    """`folders` may hold the user's model class. The model must fit on any `accelerator` given."""
-    data = load_data(config, earlier)
+    """Read the data, and build the model for it. `class_folders` may hold the user's model class.
+
+    If an `accelerator` is given, a model that is too large for its memory is refused.
+    """
+    data = load_data(config, checkpoint)
     if config.model.get("batch_norm") and data.batch_size == 1:
         raise UserError("batch norm needs a batch to normalise: set data.batch_size to 2 or more")
-    batch = (
-        data.batch_size
-        if data.data_shape.causal
-        else min(data.batch_size, len(data.splits["train"]))
-    )
+    batch_size = data.batch_size
+    if not data.data_shape.causal:
+        batch_size = min(batch_size, len(data.splits["train"]))
 
-    def check(sketch: nn.Module) -> None:
+    def check_size(model: nn.Module) -> None:
         if accelerator:
-            refuse_if_too_large(config, sketch, data.data_shape, batch, accelerator)
+            refuse_if_too_large(config, model, data.data_shape, batch_size, accelerator)
 
-    random.seed(config.seed)  # the user's own model may draw from these two
+    # The user's own model may draw random numbers from Python or NumPy.
+    random.seed(config.seed)
     np.random.seed(config.seed)
-    model = build_model(config.model, data.data_shape, config.seed, folders, check)
+    model = build_model(config.model, data.data_shape, config.seed, class_folders, check_size)
     return data, make_task(config, data, model)
 
 
 def make_task(config: Config, data: Data, model: nn.Module) -> Task:
-    engine = config.model.get("engine")
-    options = config.optimizer, engine if engine in ("autograd", "manual") else "auto"
+    optimizer = config.optimizer
+    # The loss uses the model's engine, if it has an engine of that name.
+    engine = config.model.get("engine", "auto")
+    if engine not in ("autograd", "manual"):
+        engine = "auto"
     if data.task == "language modelling":
-        return LanguageModelling(model, *options)
+        return LanguageModelling(model, optimizer, engine)
     if data.task == "forecasting":
-        return Forecasting(model, *options)
+        return Forecasting(model, optimizer, engine)
     targets, masked = data.preparation.targets, data.data_shape.every_step
     if data.task == "classification":
-        return Classification(model, targets.size, *options, masked, targets.commonest)
-    return Regression(model, *options, masked, targets.usual or [0.0], targets.scaler.std)
+        return Classification(model, targets.size, optimizer, engine, masked, targets.commonest)
+    return Regression(model, optimizer, engine, masked, targets.usual or [0.0], targets.scaler.std)
 
 
 def engines_used(model: nn.Module) -> str:
@@ -90,7 +95,9 @@ def engines_used(model: nn.Module) -> str:
     recurrent = [m for m in model.modules() if isinstance(m, nn.RNNBase | nn.RNNCellBase)]
     others = [m for m in model.modules() if isinstance(m, Layer)]
     layers: Sequence[nn.Module] = recurrent or others or [model]
-    return ", ".join(dict.fromkeys(getattr(m, "engine_used", "torch") or "none" for m in layers))
+    # torch.nn's own layers have no `engine_used`, and ours have None until they have run.
+    engines = [getattr(layer, "engine_used", "torch") or "none" for layer in layers]
+    return ", ".join(dict.fromkeys(engines))
 
 
 def edits_that_run(task: Task) -> list[str]:

@@ -16,11 +16,11 @@ from torch.utils.tensorboard.summary import hparams, scalar
 from handgrad.conf.messages import all_keys
 from handgrad.storage.files import dotted, replacing
 
-# TensorBoard shows the first settings that it reads. So they have the first file, which a resumed
-# run replaces.
+# TensorBoard reads event files in the order of their names, and shows the first settings that it
+# finds. So the settings have a file that sorts first, and a resumed run replaces that file.
 SETTINGS_EVENTS = "events.out.tfevents.0.settings"
 RESULT_EVENTS = "events.out.tfevents.*.results"
-USUAL = ("model.name", "data.name", "optimizer.lr", "seed", "parameters")
+USUAL_COLUMNS = ("model.name", "data.name", "optimizer.lr", "seed", "parameters")
 LEFT_OUT = ("name", "variants", "show", "run_dir", "data.root", "data.path")
 
 
@@ -39,27 +39,29 @@ class RunLogger(TensorBoardLogger):
         )
 
     def save(self) -> None:
-        """config.yaml stands in for Lightning's hparams.yaml."""
+        """Do not write Lightning's hparams.yaml, because config.yaml holds the same."""
 
     @rank_zero_only
     def log_settings(
-        self, settings: Mapping[str, Any], metrics: Iterable[str], swept: Iterable[str]
+        self, settings: Mapping[str, Any], metrics: Iterable[str], swept_keys: Iterable[str]
     ) -> None:
         """`metrics` are the tags of the scalars that the tab shows beside the settings."""
         experiment, session, _ = hparams(columns(settings), dict.fromkeys(metrics))
         # The tab opens with five columns, and prefers those marked as differing between runs.
-        named = [f"{key}.name" if isinstance(settings.get(key), dict) else key for key in swept]
-        first = list(dict.fromkeys([*named, *USUAL]))[:5]
+        swept_columns = [
+            f"{key}.name" if isinstance(settings.get(key), dict) else key for key in swept_keys
+        ]
+        first_columns = list(dict.fromkeys([*swept_columns, *USUAL_COLUMNS]))[:5]
         plugin = experiment.value[0].metadata.plugin_data
         content = HParamsPluginData.FromString(plugin.content)
         for column in content.experiment.hparam_infos:
-            column.differs = column.name in first
+            column.differs = column.name in first_columns
         plugin.content = content.SerializeToString()
         self._replace(SETTINGS_EVENTS, [experiment, session], step=0)
 
     def log_results(self, results: Mapping[str, float], step: int) -> None:
-        """In a file of their own, so that a resumed run can take them back."""
-        newest = RESULT_EVENTS.replace("*", str(int(time()) + 1))  # files are read in name order
+        """The results get a file of their own, which sorts last and which a resumed run deletes."""
+        newest = RESULT_EVENTS.replace("*", str(int(time()) + 1))
         self._replace(newest, [scalar(tag, value) for tag, value in results.items()], step)
 
     def _replace(self, name: str, summaries: Iterable[Summary], step: int) -> None:
@@ -71,7 +73,7 @@ class RunLogger(TensorBoardLogger):
 
 
 def columns(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """TensorBoard takes its columns from one run, so each run has every key, with one type.
+    """TensorBoard takes its columns from a single run, so each run must have every key and type.
 
     A key that is unset, or belongs to another model, is 0 or "-".
     """

@@ -13,48 +13,60 @@ from handgrad.errors import UserError
 from handgrad.models import layers
 from handgrad.models.data_shape import DataShape
 
-SIZE_KEYS = ("data.batch_size", "data.steps", "data.window", "data.size", "data.max_length")
-SIZE_KEYS += ("model.hidden_size", "model.hidden_sizes", "model.channels")  # type: ignore[assignment]
+# The settings that decide how much memory a run needs.
+SIZE_KEYS = {
+    "data": ("batch_size", "steps", "window", "size", "max_length"),
+    "model": ("hidden_size", "hidden_sizes", "channels"),
+}
+BYTES_PER_WEIGHT = 12  # the weight, its gradient and its momentum, each in float32
 
 
 def advice(config: Config) -> str:
-    groups = {"data": config.data, "model": config.model}
-    keys = [key for key in SIZE_KEYS if key.partition(".")[2] in groups[key.partition(".")[0]]]
-    return f"lower {' or '.join(keys or SIZE_KEYS[:1])}"
+    """Which of this run's settings to lower."""
+    keys = [f"data.{key}" for key in SIZE_KEYS["data"] if key in config.data]
+    keys += [f"model.{key}" for key in SIZE_KEYS["model"] if key in config.model]
+    return "lower " + " or ".join(keys or ["data.batch_size"])
 
 
 def numbers_kept(model: nn.Module, data_shape: DataShape) -> int:
-    """The least that one example needs until its backward pass. `model` may be on "meta"."""
-    repeats, count = (
-        data_shape.input_shape[0] if data_shape.every_step else 1,
-        data_shape.input_size,
-    )
+    """A lower bound on how many numbers the forward pass of one example keeps for backward.
+
+    Only the layers' sizes are read, so `model` may be on the "meta" device.
+    """
+    count = data_shape.input_size
     convolutions = [m for m in model.modules() if isinstance(m, layers.Conv2d | nn.Conv2d)]
-    for first in convolutions[:1]:
+    if convolutions:
+        # The first convolution's output is counted at half the area of the image.
+        first = convolutions[0]
         count += first.out_channels * data_shape.input_size // first.in_channels // 2
+    outputs_per_example = data_shape.input_shape[0] if data_shape.every_step else 1
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):
-            steps = (
-                data_shape.input_shape[0]
-                if data_shape.vocabulary
-                else data_shape.input_size // layer.input_size
-            )
-            rows = layer.get_parameter("weight_hh_l0").shape[0]  # gates × hidden
-            count += steps * rows * layer.num_layers * (1 + layer.bidirectional)
+            count += _gate_values(layer, data_shape)
         elif isinstance(layer, layers.Linear | nn.Linear):
-            count += 2 * repeats * layer.out_features
+            count += 2 * outputs_per_example * layer.out_features
     return count
 
 
+def _gate_values(layer: nn.RNNBase, data_shape: DataShape) -> int:
+    if data_shape.vocabulary:
+        steps = data_shape.input_shape[0]
+    else:
+        steps = data_shape.input_size // layer.input_size
+    values_per_step = layer.get_parameter("weight_hh_l0").shape[0]  # gates × hidden
+    directions = 2 if layer.bidirectional else 1
+    return steps * values_per_step * layer.num_layers * directions
+
+
 def refuse_if_too_large(
-    config: Config, model: nn.Module, data_shape: DataShape, batch: int, accelerator: str
+    config: Config, model: nn.Module, data_shape: DataShape, batch_size: int, accelerator: str
 ) -> None:
     weights = sum(parameter.numel() for parameter in model.parameters())
-    size = 2 if "16" in config.trainer.precision else 4
-    needed = 12 * weights + size * batch * numbers_kept(
-        model, data_shape
-    )  # with gradient and momentum
-    if needed > (memory := _memory(accelerator)):
+    activations = batch_size * numbers_kept(model, data_shape)
+    bytes_per_activation = 2 if "16" in config.trainer.precision else 4
+    needed = BYTES_PER_WEIGHT * weights + bytes_per_activation * activations
+    memory = _memory(accelerator)
+    if needed > memory:
         raise UserError(
             f"training needs at least {needed / 2**30:,.0f} GiB, and the {accelerator} has "
             f"{memory / 2**30:.0f}: {advice(config)}"
@@ -65,15 +77,17 @@ def _memory(accelerator: str) -> float:
     if accelerator == "cuda":
         return torch.cuda.get_device_properties(0).total_memory
     limits = [float("inf")]
-    with suppress(AttributeError, ValueError):  # not every system tells
+    # Not every system tells its memory, and a container may have a lower limit of its own.
+    with suppress(AttributeError, ValueError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    with suppress(OSError, ValueError):  # a container's own
+    with suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
     return min(limits)
 
 
 @contextmanager
 def memory_explained(config: Config) -> Iterator[None]:
+    """Turn running out of memory into a `UserError` that names the settings to lower."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -10,18 +10,24 @@ from handgrad.training.task import Score, Task
 
 
 def labelled_rows(scores: Tensor, y: Tensor, masked: bool) -> tuple[Tensor, Tensor]:
-    """(targets, classes) and (targets,)."""
+    """Give each target a row: scores become (targets, classes), and y becomes (targets,).
+
+    With `masked`, the targets that have no label, marked −1, are left out.
+    """
     if y.dim() > 1:
         scores, y = scores.flatten(0, -2), y.flatten()
-    if masked and not (known := y >= 0).all():
-        scores, y = scores[known], y[known]
+    if masked:
+        known = y >= 0
+        if not known.all():
+            scores, y = scores[known], y[known]
     return scores, y
 
 
 class Classification(Task):
     """For a model that scores each of `output_size` classes.
 
-    `engine` is the loss's. `baseline` is a class to guess every time.
+    `engine` is the engine of the loss. If `baseline` is a class, the test also reports the
+    accuracy of always guessing that class.
     """
 
     higher_is_better = True

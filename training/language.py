@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.apply_func import move_data_to_device
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
 from handgrad.conf.schema import OptimizerConfig
@@ -33,9 +33,10 @@ class LanguageModelling(Task):
             return model(*inputs)
         state = None if first else move_data_to_device(self.states[stage], self.device)
         scores, state = model.carry(*inputs, state)
-        self.states[stage] = (
-            tuple(s.detach() for s in state) if isinstance(state, tuple) else state.detach()
-        )
+        if isinstance(state, tuple):
+            self.states[stage] = tuple(tensor.detach() for tensor in state)
+        else:
+            self.states[stage] = state.detach()
         return scores
 
     def position(self) -> dict[str, Any]:
@@ -49,4 +50,5 @@ class LanguageModelling(Task):
     def score(self, output: Tensor, y: Tensor, masked: bool) -> Score:
         scores, y = labelled_rows(output, y, masked)
         loss = self.mean_loss(scores, y)
+        # In place of answers and truths, `Perplexity` takes mean losses and their target counts.
         return Score(loss, len(y), loss.detach()[None], y.new_full([1], len(y)))

@@ -14,7 +14,8 @@ from handgrad.training.task import Score, Task
 class Regression(Task):
     """For a model whose output has the targets' shape. The loss is the mean squared error.
 
-    Errors are reported times `units`, one for each value. `baseline` is a constant answer.
+    Each error is multiplied by its entry in `units` before it is reported, which undoes the scaling
+    of the targets. If `baseline` is given, the test also scores that constant answer.
     """
 
     def __init__(
@@ -30,15 +31,19 @@ class Regression(Task):
         guess = None if baseline is None else torch.tensor(baseline)
         super().__init__(model, MSELoss(engine=engine), metrics, optimizer, masked, guess)
         self.units = torch.tensor(units, dtype=torch.float64)
+        # Squared errors in the user's units can be too large for float32.
         for metric in self.metrics.values():
-            metric.set_dtype(torch.float64)  # squares in the user's units can pass float32's range
+            metric.set_dtype(torch.float64)
 
     def score(self, output: Tensor, y: Tensor, masked: bool) -> Score:
         self.units = self.units.to(y.device)
         return self.score_in_units(output, y, self.units, masked)
 
     def score_in_units(self, output: Tensor, y: Tensor, units: Tensor, masked: bool) -> Score:
-        if masked and output.shape == y.shape and not (known := ~y.isnan()).all():
-            output, y, units = output[known], y[known], units.expand_as(y)[known]
-        in_units = ((values.detach() * units).flatten() for values in (output, y))
-        return Score(self.mean_loss(output, y), y.numel(), *in_units)
+        if masked and output.shape == y.shape:
+            known = ~y.isnan()
+            if not known.all():
+                output, y, units = output[known], y[known], units.expand_as(y)[known]
+        answers = (output.detach() * units).flatten()
+        truths = (y.detach() * units).flatten()
+        return Score(self.mean_loss(output, y), y.numel(), answers, truths)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning import LightningModule
-from lightning.fabric.utilities.apply_func import move_data_to_device
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
@@ -22,9 +22,11 @@ STAGES = ("train", "val", "test")
 
 
 class Score(NamedTuple):
+    """How a model did on one batch. The metrics compare `answers` with `truths`."""
+
     loss: Tensor  # the mean over the targets that count
-    targets: int  # how many those are
-    answers: Tensor  # the metrics' two arguments
+    targets: int  # how many targets count
+    answers: Tensor
     truths: Tensor
 
 
@@ -35,65 +37,84 @@ class Task(LightningModule):
     With a `baseline`, the test also scores that constant output.
     """
 
-    higher_is_better = False  # of the first metric
+    higher_is_better = False  # whether a higher value of the task's metrics is a better one
 
     def __init__(
-        self, model: nn.Module, loss: nn.Module, metrics: Mapping[str, Metric],
-        optimizer: OptimizerConfig | None, masked: bool, baseline: Tensor | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        model: nn.Module,
+        loss: nn.Module,
+        metrics: Mapping[str, Metric],
+        optimizer: OptimizerConfig | None,
+        masked: bool,
+        baseline: Tensor | None = None,
+    ) -> None:
         super().__init__()
-        self.model, self.loss, self.masked, self.baseline = model, loss, masked, baseline
+        self.model = model
+        self.loss = loss
+        self.masked = masked
+        self.baseline = baseline
         self.metric_names = list(metrics)
         self.metrics: Any = nn.ModuleDict()
         for stage in STAGES:
-            mean = {} if stage == "train" else {"loss": MeanLoss()}
-            for name, metric in {**mean, **metrics}.items():
+            if stage != "train":
+                self.metrics[f"{stage}/loss"] = MeanLoss()
+            for name, metric in metrics.items():
                 self.metrics[f"{stage}/{name}"] = metric.clone()
-        for name, metric in metrics.items() if baseline is not None else ():
-            self.metrics[f"test/baseline_{name}"] = metric.clone()
+        if baseline is not None:
+            for name, metric in metrics.items():
+                self.metrics[f"test/baseline_{name}"] = metric.clone()
         self.settings = optimizer or OptimizerConfig()
         choose("optimizer", self.settings.name, OPTIMIZERS)
         choose("schedule", self.settings.schedule, SCHEDULES)
+        # The loss, answers and truths of each training step since the last one that was logged.
         self._recent: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.model(*inputs)
 
     def output(self, stage: str, inputs: Sequence[Tensor], first: bool) -> Tensor:
-        """`first` is true for the first batch of a pass."""
+        """The model's output for one batch. `first` is true for the first batch of an epoch."""
         return self.model(*inputs)
 
     def score(self, output: Tensor, y: Tensor, masked: bool) -> Score:
         raise NotImplementedError
 
     def mean_loss(self, output: Tensor, y: Tensor) -> Tensor:
-        """Under DDP a process may have no target that counts, and must still run backward."""
-        return self.loss(output, y) if len(y) else output.sum()
+        if len(y) == 0:
+            # Under DDP a process may get no target that counts, and must still run backward.
+            # The output is empty then, so its sum is a zero that is connected to the weights.
+            return output.sum()
+        return self.loss(output, y)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         *inputs, y = batch
-        shared = self.trainer.world_size > 1
-        score = self.score(self.output("train", inputs, batch_idx == 0), y, self.masked or shared)
-        loss = self._shared(score.loss, score.targets) if shared else score.loss
+        under_ddp = self.trainer.world_size > 1
+        output = self.output("train", inputs, first=batch_idx == 0)
+        score = self.score(output, y, masked=self.masked or under_ddp)
+        loss = score.loss
+        if under_ddp:
+            loss = self._mean_over_processes(loss, score.targets)
         self._recent.append((loss.detach(), score.answers, score.truths))
         return loss
 
-    def _shared(self, loss: Tensor, count: int) -> Tensor:
-        """The mean over all processes' targets, with this process's part of its gradient.
+    def _mean_over_processes(self, loss: Tensor, targets: int) -> Tensor:
+        """A loss whose value is the mean over the targets of all processes.
 
-        DDP averages the processes, so each must first weigh as much as its targets do.
+        Its gradient is this process's share of that mean's. DDP gives each process's gradient the
+        same weight, so the loss is first scaled by how many of the targets this process has.
         """
-        sums = torch.stack([loss.detach() * count, loss.new_tensor(count)])
-        total, targets = self.trainer.strategy.reduce(sums, reduce_op="sum")
-        mine = loss * count * self.trainer.world_size / targets
-        return mine - mine.detach() + total / targets
+        sums = torch.stack([loss.detach() * targets, loss.new_tensor(targets)])
+        total_loss, total_targets = self.trainer.strategy.reduce(sums, reduce_op="sum")
+        share = loss * targets * self.trainer.world_size / total_targets
+        gradient_only = share - share.detach()  # Its value is zero.
+        return gradient_only + total_loss / total_targets
 
     def position(self) -> dict[str, Any]:
         """What this process needs to go on from the middle of an epoch."""
-        within = not self.trainer.is_last_batch
-        states = {
-            name: self.metrics[f"train/{name}"].metric_state for name in self.metric_names * within
-        }
+        states = {}
+        if not self.trainer.is_last_batch:
+            for name in self.metric_names:
+                states[name] = self.metrics[f"train/{name}"].metric_state
         return move_data_to_device({"recent": self._recent, "metrics": states}, torch.device("cpu"))
 
     def set_position(self, position: dict[str, Any]) -> None:
@@ -105,17 +126,17 @@ class Task(LightningModule):
                 setattr(metric, key, state[key])
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        """Logging costs as much as a small model's step, so it takes several steps at once."""
+        """Log several steps at once, because logging costs as much as a small model's step."""
         every = getattr(self.trainer, "log_every_n_steps", 0) or 50
-        if (self.global_step + 1) % every and not self.trainer.is_last_batch:
+        is_due = (self.global_step + 1) % every == 0 or self.trainer.is_last_batch
+        # The list is empty for a second optimizer, and for a subclass with its own training_step.
+        if not is_due or not self._recent:
             return
-        if not self._recent:  # a second optimizer's turn, or a subclass with its own training_step
-            return
-        losses, *pairs = zip(*self._recent, strict=True)
+        losses, answers, truths = zip(*self._recent, strict=True)
         self._recent.clear()
         self.log("train/loss", torch.stack(losses).mean(), prog_bar=True)
         self.log("train/lr", optimizer.param_groups[0]["lr"])
-        self._measure("train/", *map(torch.cat, pairs))
+        self._measure("train/", torch.cat(answers), torch.cat(truths))
         for name in self.metric_names:
             self.log(f"train/{name}", self.metrics[f"train/{name}"], on_step=False, on_epoch=True)
 
@@ -127,29 +148,40 @@ class Task(LightningModule):
 
     def _evaluate(self, stage: str, batch: Batch, batch_idx: int) -> None:
         *inputs, y = batch
-        output = self.output(stage, inputs, batch_idx == 0)
+        output = self.output(stage, inputs, first=batch_idx == 0)
         score = self.score(output, y, masked=True)
         self.metrics[f"{stage}/loss"].update(score.loss, torch.tensor(score.targets))
         self._measure(f"{stage}/", score.answers, score.truths)
         if stage == "test" and self.baseline is not None:
             guess = self.score(self.baseline.to(y.device).expand_as(output), y, masked=True)
             self._measure("test/baseline_", guess.answers, guess.truths)
-        for name, metric in self.metrics.items() if batch_idx == 0 else ():
+        if batch_idx == 0:
+            self._log_at_epoch_end(stage)
+
+    def _log_at_epoch_end(self, stage: str) -> None:
+        """Lightning computes a logged `Metric` when the epoch ends, so one call is enough."""
+        in_progress_bar = ("val/loss", f"val/{self.metric_names[0]}")
+        for name, metric in self.metrics.items():
             if name.startswith(stage):
-                self.log(name, metric, prog_bar=name in ("val/loss", f"val/{self.metric_names[0]}"))
+                self.log(name, metric, prog_bar=name in in_progress_bar)
 
-    def _measure(self, prefix: str, predictions: Tensor, y: Tensor) -> None:
-        for name in self.metric_names if len(y) else ():
-            self.metrics[prefix + name].update(predictions, y)
+    def _measure(self, prefix: str, answers: Tensor, truths: Tensor) -> None:
+        if len(truths) == 0:
+            return
+        for name in self.metric_names:
+            self.metrics[prefix + name].update(answers, truths)
 
-    def configure_optimizers(self) -> Any:
-        # A fused optimizer takes one pass over memory. It also unscales float16 gradients inside
-        # its step, which is too late for clipping.
+    def _can_fuse_optimizer(self) -> bool:
+        """A fused optimizer is faster, because it updates the weights in one pass over memory."""
+        # It would unscale float16 gradients inside its step, which is too late for clipping.
         scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
         real = all(p.is_floating_point() for p in self.parameters())
         sparse = any(getattr(module, "sparse", False) is True for module in self.modules())
-        fused = self.device.type in ("cpu", "cuda") and real and not (scaled or sparse)
-        optimizer = make_optimizer(self.model, self.settings, fused=fused or None)
+        return self.device.type in ("cpu", "cuda") and real and not scaled and not sparse
+
+    def configure_optimizers(self) -> Any:
+        fused = True if self._can_fuse_optimizer() else None  # None leaves the choice to torch.
+        optimizer = make_optimizer(self.model, self.settings, fused=fused)
         steps = self.trainer.estimated_stepping_batches
         schedule = Schedule(optimizer, self.settings, steps if steps > 0 else inf)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}

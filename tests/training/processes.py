@@ -19,9 +19,13 @@ TRAIN = ROOT / "scripts/train.py"
 
 def begin(*words, command=HANDGRAD, env=None, **options):
     return subprocess.Popen(
-        [*command, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True,
-        env=os.environ | {"MARK": str(Path.cwd())} | (env or {}), **options,
-    )  # fmt: skip
+        [*command, *map(str, words)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"MARK": str(Path.cwd())} | (env or {}),
+        **options,
+    )
 
 
 def end(process, status=0):
@@ -43,7 +47,8 @@ def left_behind(seconds=8):
         found = []
         for file in Path("/proc").glob("[0-9]*/environ"):
             try:
-                found += [file.parent.name] * (mark in file.read_bytes())
+                if mark in file.read_bytes():
+                    found.append(file.parent.name)
             except OSError:
                 continue
         if not found or time.monotonic() > deadline:

@@ -198,6 +198,21 @@ def test_the_users_own_model_resumes(train, handgrad):
 KILLED = [*NOISY, "data.num_workers=2", "trainer.max_epochs=4"]
 
 
+def freeze_during_a_save(process, partial, saves):
+    """Wait for this many saves to begin, and stop the process while `partial` is being written."""
+    for _ in range(saves):
+        wait_until(lambda: not partial.exists(), process)
+        wait_until(partial.exists, process)
+    while True:
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        if partial.exists():
+            return
+        # That save ended before the process stopped, so try the next one.
+        process.send_signal(signal.SIGCONT)
+        wait_until(partial.exists, process)
+
+
 @pytest.mark.parametrize(
     "moments", [range(3), pytest.param(range(3, 30), marks=pytest.mark.long)], ids=["few", "many"]
 )
@@ -210,26 +225,16 @@ def test_sigkill(train, handgrad, moments):
         run, draw = Path(f"run{moment}"), random.Random(moment)
         process = begin("train", *KILLED, ALWAYS, f"run_dir={run}")
         wait_until((run / "run.json").exists, process)
-        if moment % 3:
-            time.sleep(
-                draw.uniform(
-                    0, 0.7 * min(seconds, metrics("whole", "train/seconds")["train/seconds"] + 1)
-                )
-            )
         partial = run / "checkpoints/.last.ckpt.partial"
-        for _ in range(0 if moment % 3 else draw.randrange(1, 40)):
-            wait_until(lambda: not partial.exists(), process)  # noqa: B023
-            wait_until(partial.exists, process)
-        while not moment % 3:  # freeze it, to be sure that the save has not ended meanwhile
-            process.send_signal(signal.SIGSTOP)
-            os.waitpid(process.pid, os.WUNTRACED)
-            if partial.exists():
-                break
-            process.send_signal(signal.SIGCONT)
-            wait_until(partial.exists, process)
+        if moment % 3 == 0:
+            freeze_during_a_save(process, partial, saves=draw.randrange(1, 40))
+        else:
+            training_seconds = metrics("whole", "train/seconds")["train/seconds"]
+            time.sleep(draw.uniform(0, 0.7 * min(seconds, training_seconds + 1)))
         process.kill()
         process.wait()
-        in_a_save += partial.exists()
+        if partial.exists():
+            in_a_save += 1
         outcome = handgrad("resume", run, "trainer.checkpoint_minutes=2")
         assert not outcome.failed, outcome.err
         assert_identical(run, "whole")

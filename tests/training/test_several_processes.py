@@ -55,9 +55,8 @@ def assert_like_one_process(train, handgrad, run, words):
     assert metrics(run) == pytest.approx(metrics("one"), rel=1e-6)
     evaluated = json.loads(handgrad("evaluate", run, "--json").out)
     assert evaluated == pytest.approx(metrics(run, "test/"), rel=1e-6)
-    assert (
-        len({file.suffixes[-2] for file in Path(run).glob("events*[0-9]")}) == 1
-    )  # a process's id
+    writers = {file.suffixes[-2] for file in Path(run).glob("events*[0-9]")}  # their process ids
+    assert len(writers) == 1
     assert scalars(run) == pytest.approx(scalars("one"), rel=1e-4, abs=1e-9)
 
 
