@@ -15,6 +15,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from handgrad.compiler.cpu import machine, matrices, memory
+from handgrad.private_apis.torch_profiler import allocated_bytes
 
 Work = Callable[[], object]
 
@@ -60,9 +61,7 @@ def peak_bytes(work: Work, device: torch.device) -> int:
         activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
     ) as profiler:
         work()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(accumulate(event.nbytes() for event in events))
+    return max(accumulate(allocated_bytes(profiler)))
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:

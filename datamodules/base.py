@@ -15,6 +15,7 @@ from handgrad.errors import UserError, require_positive
 from handgrad.inputs.preparation import Preparation
 from handgrad.inputs.splits import Split
 from handgrad.models.registry import Registry, call
+from handgrad.private_apis.lightning import batches_done_this_epoch
 
 MOST_ON_DEVICE = 2**30  # bytes; larger data sets go to a GPU batch by batch
 
@@ -97,7 +98,7 @@ class Data(LightningDataModule):
         """How many batches of the current epoch have been trained on already."""
         if not self.trainer:
             return 0
-        return self.trainer.fit_loop.epoch_loop.batch_progress.current.completed
+        return batches_done_this_epoch(self.trainer)
 
     def _batches(self, name: str, size: int, **options: Any) -> Batches:
         split = self.splits[name]

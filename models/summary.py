@@ -1,5 +1,6 @@
 """A model layer by layer, found by passing one example through it."""
 
+from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from handgrad.models.data_shape import DataShape, Shape
 from handgrad.models.receptive import receptive_field
+from handgrad.models.textbook_models import FeedForwardModel
+from handgrad.models.twins import without_textbook_pages
 
 
 class LayerSummary(NamedTuple):
@@ -22,6 +25,8 @@ class LayerSummary(NamedTuple):
 @torch.no_grad()
 def summarise(model: nn.Module, data_shape: DataShape) -> list[LayerSummary]:
     """The innermost layers in the order that they run. Leaves the model in evaluation mode."""
+    if any(isinstance(module, FeedForwardModel) for module in model.modules()):
+        model = without_textbook_pages(deepcopy(model))  # its torch.nn twin has a module per layer
     fields, layers = receptive_field(model), []
 
     def note(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -33,9 +38,7 @@ def summarise(model: nn.Module, data_shape: DataShape) -> list[LayerSummary]:
         )
 
     innermost = [
-        (name, layer)
-        for name, layer in model.named_modules()
-        if not any(True for _ in layer.children())
+        (name, layer) for name, layer in model.named_modules() if not list(layer.children())
     ]
     hooks = [layer.register_forward_hook(partial(note, name)) for name, layer in innermost]
     x, *others = data_shape.example(2)

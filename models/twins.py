@@ -29,7 +29,7 @@ def torch_twin(model: nn.Module, data_shape: DataShape) -> nn.Module:
     It is in float32 and in evaluation mode.
     """
     twin = revert(deepcopy(model).float().eval())
-    twin = _without_textbook_pages(twin)
+    twin = without_textbook_pages(twin)
     on_vectors = _batch_norms_on_vectors(twin, data_shape)
 
     def replace(module: Any) -> nn.Module:
@@ -43,7 +43,9 @@ def torch_twin(model: nn.Module, data_shape: DataShape) -> nn.Module:
     return replace_all(twin, replace).eval()
 
 
-def _without_textbook_pages(model: nn.Module) -> nn.Module:
+def without_textbook_pages(model: nn.Module) -> nn.Module:
+    """Puts torch.nn's layers, with the same weights, in the place of a textbook network."""
+
     def from_page(page: nn.Module) -> nn.Module:
         network = torch_network(page, batch_first=True)
         network.load_state_dict(torch_weights(page, network))

@@ -71,9 +71,18 @@ def run(words: list[str]) -> None:
             who = f"{result.name} ({result.engine})" if result.engine else result.name
             print(f"{who} {result.verdict}", file=sys.stderr)
         advice = ""
-        if any(r.reference == "torch.nn" and r.name not in comparison.NAMES for r in wrong):
-            advice = "; for a cell that is meant to differ from torch.nn's, add --against none"
+        if any(_may_differ_on_purpose(result) for result in wrong):
+            advice = "; for a class that is meant to differ from torch.nn's, add --against none"
         raise UserError(f"{len(wrong)} of {len(results)} comparisons found a mismatch{advice}")
+
+
+def _may_differ_on_purpose(result: "Comparison") -> bool:
+    """It is the user's own class, and its gradients fit its own forward pass."""
+    from handgrad.checks.comparison import NAMES
+    from handgrad.checks.finite_differences import TOLERANCE
+
+    is_consistent = all(error <= TOLERANCE for error in result.finite_difference_errors.values())
+    return is_consistent and result.reference == "torch.nn" and result.name not in NAMES
 
 
 def _rows(result: "Comparison", kinds: tuple[str, ...]) -> list[list[str]]:

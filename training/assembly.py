@@ -15,6 +15,7 @@ from handgrad.errors import UserError
 from handgrad.models.building import build_model
 from handgrad.models.fingerprint import edited_layers
 from handgrad.models.layers.operation import Layer
+from handgrad.models.textbook_models import FeedForwardModel, RecurrentModel
 from handgrad.storage.checkpoint import Checkpoint
 from handgrad.training.capacity import refuse_if_too_large
 from handgrad.training.classification import Classification
@@ -110,3 +111,13 @@ def edits_that_run(task: Task) -> list[str]:
             gradient = backward if layer.engine_used == "manual" else "autograd"
             lines.append(f"edited: {edited}; the written code runs, with gradients from {gradient}")
     return list(dict.fromkeys(lines))
+
+
+def unmeasured(task: Task) -> list[str]:
+    """A line for a model that the diagnosis cannot see into, where no findings prove little."""
+    if not any(isinstance(m, FeedForwardModel | RecurrentModel) for m in task.modules()):
+        return []
+    return [
+        "only the weights' gradients of a textbook network are measured; for each layer, gate and "
+        "time step, use model=mlp, lenet, rnn or lstm"
+    ]

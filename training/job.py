@@ -156,7 +156,7 @@ def _is_finished(folder: Path, config: Config) -> bool:
 
 def _announce(request: RunRequest, run: "Run", folder: Path) -> None:
     from handgrad.training import ddp
-    from handgrad.training.assembly import edits_that_run
+    from handgrad.training.assembly import edits_that_run, unmeasured
 
     config = request.config
     model = f"{config.model['name']} ({run.parameters:,} parameters)"
@@ -168,7 +168,8 @@ def _announce(request: RunRequest, run: "Run", folder: Path) -> None:
         print(f"Going on from step {run.start.content['global_step']:,}")
     elif request.folder and not request.in_sweep:
         print("Nothing was saved yet: starting at step 0")
-    print_notes([*run.data.notes, *edits_that_run(run.task)], sys.stdout)
+    notes = [*run.data.notes, *edits_that_run(run.task), *unmeasured(run.task)]
+    print_notes(notes, sys.stdout)
 
 
 def _train(request: RunRequest, run: "Run", folder: Path) -> None:

@@ -2,11 +2,11 @@
 
 A convolution slides a small window over an image, and applies the same weights, the kernel, at
 every place. Each kernel gives one output channel: a map of where its pattern occurs. A pooling
-then halves the map's height and width. This LeNet has the 61,706 parameters of the usual form.
+then halves the map's height and width. This is the modern form, with ReLU and max pooling.
 
-Below, `dv` means ∂L/∂v, the gradient of the loss L with respect to v. It has the shape of v.
-`@` is the matrix product and `*` multiplies element by element. Images and maps have the shape
-(batch, channels, height, width). Python's loops make the windows easy to see, and slow to run.
+The loss L is one number that says how wrong the network is, and `dv` means the gradient ∂L/∂v,
+which has the shape of v. `@` is the matrix product and `*` multiplies element by element. Images
+and maps are (batch, channels, height, width). Loops make the windows easy to see, and slow to run.
 
 Train it with `handgrad train model=textbook_lenet`. Check it: `handgrad compare textbook_lenet`.
 """
@@ -19,13 +19,18 @@ from torch.autograd.function import once_differentiable
 class LeNet(nn.Module):
     def __init__(self, colours: int = 1, classes: int = 10) -> None:
         super().__init__()
-        # (output channels, input channels, window height, window width). The last three windows
-        # cover their whole input, which makes those convolutions fully connected layers.
-        shapes = (6, colours, 5, 5), (16, 6, 5, 5), (120, 16, 5, 5), (84, 120, 1, 1)
+        shapes = [  # (output channels, input channels, window height, window width)
+            (6, colours, 5, 5),
+            (16, 6, 5, 5),
+            (120, 16, 5, 5),  # from here on a window covers its whole input, as in an MLP's layer
+            (84, 120, 1, 1),
+            (classes, 84, 1, 1),
+        ]
         self.W = nn.ParameterList()
         self.b = nn.ParameterList()
-        for outputs, inputs, height, width in (*shapes, (classes, 84, 1, 1)):
-            scale = (2 / (inputs * height * width)) ** 0.5  # keeps the size of a through ReLU
+        for outputs, inputs, height, width in shapes:
+            # ReLU sets half of its values to zero, and the 2 makes up for that.
+            scale = (2 / (inputs * height * width)) ** 0.5
             self.W.append(scale * torch.randn(outputs, inputs, height, width))
             self.b.append(torch.zeros(outputs))
 
@@ -35,6 +40,8 @@ class LeNet(nn.Module):
         Each `apply` runs a `forward` below. Later, `loss.backward()` runs their `backward`s in
         reverse order, and hands each one's dx to the next. `ctx` carries values between the two.
         """
+        if x.shape[2:] != (32, 32):
+            raise ValueError(f"LeNet needs 32 × 32 images, got {tuple(x.shape)}: resize them")
         W, b = self.W, self.b
         a = ReLU.apply(Convolution.apply(x, W[0], b[0]))  # (batch, 6, 28, 28)
         a = MaxPooling.apply(a)  # (batch, 6, 14, 14)
@@ -102,8 +109,9 @@ class MaxPooling(torch.autograd.Function):
         dx = dy.new_zeros(ctx.x_shape)
         for (row, column), winner in ctx.winners.items():
             # Only the winner reached y, so it gets the whole gradient and the other three get 0.
-            won = nn.functional.one_hot(winner, 4).unflatten(2, (2, 2))  # (batch, channels, 2, 2)
-            d_window = won * dy[:, :, row, column, None, None]
+            won = nn.functional.one_hot(winner, 4)  # (batch, channels, 4): 1 for the winner
+            d_four = won * dy[:, :, row, column].unsqueeze(2)
+            d_window = d_four.reshape(len(dy), -1, 2, 2)  # (batch, channels, 2, 2)
             dx[:, :, 2 * row : 2 * row + 2, 2 * column : 2 * column + 2] = d_window
         return dx
 

@@ -4,13 +4,15 @@ Layer k turns the activations a of the layer before it into new ones. The last l
 
     z_k = W_k a_k + b_k        a_(k+1) = sigmoid(z_k)        where a_0 is the input x
 
-Training lowers the cost J = loss + λ · penalty. The L2 penalty, ½ Σ W², keeps the weights small.
+That last z has a score for each class, and the loss says how wrong the scores are. Training lowers
+the cost J = loss + λ · penalty, where the L2 penalty, ½ Σ W², keeps the weights small.
 Backpropagation finds δ_k = ∂J/∂z_k for the last layer, and from each δ the one before it.
 
 Below, `dv` means ∂J/∂v, and has the shape of v. `@` is the matrix product and `*` multiplies
-element by element. Each example is one row, so the W a of the textbooks is written `a @ W.T`.
+element by element. A batch holds one example in each row, so W a is written `a @ W.T`.
 
 Train it with `handgrad train model=textbook_mlp`. Check it with `handgrad compare textbook_mlp`.
+The command trains `forward` under a loss of its own; `cost` is for a training loop that you write.
 """
 
 import torch
@@ -26,7 +28,7 @@ class MLP(nn.Module):
         self.b = nn.ParameterList()
         for k in range(len(sizes) - 1):
             inputs, outputs = sizes[k], sizes[k + 1]
-            # Random weights make the units differ, and this scale keeps z near the size of a.
+            # Equal rows would learn the same, so W is random. This scale keeps z the size of a.
             self.W.append(torch.randn(outputs, inputs) / inputs**0.5)
             self.b.append(torch.zeros(outputs))
 
@@ -66,13 +68,16 @@ class Layers(torch.autograd.Function):
     def backward(ctx, delta: Tensor, lambda_: Tensor) -> tuple[Tensor, ...]:
         """Takes a gradient for each result of `forward`, and returns one for each argument.
 
-        ∂J/∂z of the last layer is that layer's δ. And ∂J/∂penalty is λ, or 0 if J has no penalty.
+        The results were z and the penalty. ∂J/∂z is the last layer's δ. And ∂J/∂penalty is λ,
+        because J = loss + λ · penalty. If J has no penalty in it, that gradient is 0.
         """
         W, a = ctx.saved_tensors, ctx.a
         dW: list[Tensor] = []
         db: list[Tensor] = []
         for k in reversed(range(len(W))):
-            # z = a[k] @ W[k].T + b[k], and the derivative of ½ W² is W. All examples add up.
+            # For one example, z_i = Σ_j W_ij a_j + b_i. So ∂J/∂W_ij = δ_i a_j and ∂J/∂b_i = δ_i,
+            # and ∂J/∂a_j = Σ_i δ_i W_ij. The gradients of W and b are summed over the examples,
+            # and the penalty adds λ times the derivative of ½ W², which is W.
             dW.insert(0, delta.T @ a[k] + lambda_ * W[k])  # (outputs, batch) @ (batch, inputs)
             db.insert(0, delta.sum(dim=0))
             da = delta @ W[k]  # (batch, inputs of layer k)
@@ -86,18 +91,22 @@ class Layers(torch.autograd.Function):
 
 
 class CrossEntropy(torch.autograd.Function):
-    """The loss: minus the logarithm of the probability that the right class gets, on average."""
+    """The softmax, p = e^z / Σ e^z, turns the scores into probabilities.
+
+    An example's loss is −log p_y = log Σ e^z − z_y, where y is its right class. The derivative of
+    the first term is p, and that of the second is 1 for class y and 0 for the rest.
+    """
 
     @staticmethod
     def forward(ctx, z: Tensor, y: Tensor) -> Tensor:
-        log_p = z - z.logsumexp(dim=1, keepdim=True)  # p = softmax(z) = e^z / Σ e^z
+        log_p = z - z.logsumexp(dim=1, keepdim=True)  # logsumexp is log Σ e^z
         target = nn.functional.one_hot(y, z.shape[1])  # 1 for the right class, and 0 for the rest
         ctx.save_for_backward(log_p.exp(), target)
-        return -(target * log_p).sum() / len(y)
+        return -(target * log_p).sum() / len(y)  # the mean over the batch
 
     @staticmethod
     @once_differentiable
     def backward(ctx, d_loss: Tensor) -> tuple[Tensor, None]:
         p, target = ctx.saved_tensors  # (batch, classes)
-        delta = d_loss * (p - target) / len(p)  # what the network said, minus the truth
+        delta = d_loss * (p - target) / len(p)  # d_loss is ∂J/∂loss, which is 1
         return delta, None  # the classes y are given, so they have no gradient

@@ -1,16 +1,16 @@
 """A plain recurrent neural network (RNN), from its weights to its last gradient.
 
 An RNN reads a sequence x one step at a time. All that it remembers is one vector, the hidden
-state h, and it updates h with the same weights at every step t:
+state h, and at every step t it updates h with the same weights, W_H for h and W_I for the input:
 
     h_t = tanh(W_H h_(t−1) + W_I x_t + b)
 
 Unrolled, this is a deep network with one layer for each step. Backpropagation through time is
 ordinary backpropagation through those layers, from the last step to the first.
 
-Below, `dv` means ∂L/∂v, the gradient of the loss L with respect to v. It has the shape of v.
-`@` is the matrix product and `*` multiplies element by element. Each example is one row, so the
-W h of the textbooks is written `h @ W.T`.
+The loss L is one number that says how wrong the network is, and `dv` means the gradient ∂L/∂v,
+which has the shape of v. `@` is the matrix product and `*` multiplies element by element. A batch
+holds several examples, one in each row, so the W v of the textbooks is written `v @ W.T`.
 
 Train it with `handgrad train model=textbook_rnn`. Check it with `handgrad compare textbook_rnn`.
 """
@@ -24,7 +24,7 @@ class RNN(nn.Module):
     def __init__(self, input_size: int, hidden_size: int) -> None:
         super().__init__()
         self.hidden_size = hidden_size
-        bound = hidden_size**-0.5
+        bound = hidden_size**-0.5  # small weights start z on the steep part of tanh
         self.W_H = nn.Parameter(torch.empty(hidden_size, hidden_size).uniform_(-bound, bound))
         self.W_I = nn.Parameter(torch.empty(hidden_size, input_size).uniform_(-bound, bound))
         self.b = nn.Parameter(torch.zeros(hidden_size))
@@ -44,8 +44,8 @@ class ThroughTime(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, x: Tensor, h: Tensor, W_H: Tensor, W_I: Tensor, b: Tensor) -> Tensor:
-        ctx.save_for_backward(x, W_H, W_I, b)
-        ctx.steps = []
+        ctx.save_for_backward(x, W_H, W_I, b)  # the arguments that `backward` needs
+        ctx.steps = []  # and each step's own values
         outputs = []
         for t in range(len(x)):
             h_prev = h  # (batch, hidden)
@@ -88,7 +88,7 @@ class ThroughTime(torch.autograd.Function):
             # So k steps back multiply it by k such pairs. If a pair shrinks it to 0.9 of its size,
             # 100 steps leave 0.9¹⁰⁰ ≈ 0.00003: the gradient vanishes, and the early steps add
             # almost nothing to the sums above. With 1.1 in place of 0.9 it explodes, to 14,000
-            # times its size. The LSTM in lstm.py adds a second way back, which has no matrix.
+            # times its size. The LSTM in lstm.py adds a second way back, with no weights on it.
             dh = dh_prev
 
         return dx, dh, dW_H, dW_I, db

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,7 @@ def test_a_slip_in_a_students_copy_is_found(handgrad, request, page, name, right
     outcome = handgrad("compare", f"{module}:{name}")
     assert outcome.failed
     assert f"first differs in {named}" in outcome.err
+    assert "--against none" not in outcome.err
 
 
 def test_options_that_a_page_lacks_are_refused(handgrad):
@@ -137,3 +139,14 @@ def test_a_page_trains_on_text_and_sentences_in_mixed_precision(train, handgrad,
     train(model, "data=table", "data.path=reviews.csv", target, folder="sentences")
     for run in ("run", "sentences"):
         assert "onnxruntime agrees" in handgrad("export", run).out
+
+
+def test_lenet_refuses_images_of_another_size():
+    with pytest.raises(ValueError, match="32 × 32"):
+        LeNet()(torch.zeros(2, 1, 28, 28))
+
+
+def test_describe_shows_lenets_layers(handgrad):
+    text = handgrad("describe", "model=textbook_lenet").out
+    assert re.search(r"Conv2d +16×10×10 +2,416 +14×14", text)
+    assert re.search(r"total +61,706", text)

@@ -1,4 +1,4 @@
-"""Hands an engine's own backward pass to autograd."""
+"""Presents an engine's two passes in the form that `HandDerived` hands to autograd."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
