@@ -1,5 +1,7 @@
 """Questions about autograd's state that PyTorch answers only under private names."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd import forward_ad
@@ -28,14 +30,15 @@ def is_transforming() -> bool:
     )
 
 
-def is_batched(gradient: Tensor) -> bool:
+def are_batched(gradients: Sequence[Tensor | None]) -> bool:
     """Whether a backward pass gets many gradients at once under vmap, as for a Jacobian.
 
     Such a tensor looks like a single gradient, but has no memory that a kernel could read.
     """
-    if torch._C._are_functorch_transforms_active():
-        return True
-    return torch._C._functorch.is_legacy_batchedtensor(gradient)
+    for gradient in gradients:
+        if gradient is not None and torch._C._functorch.is_legacy_batchedtensor(gradient):
+            return True
+    return torch._C._are_functorch_transforms_active()
 
 
 def is_view(tensor: Tensor) -> bool:

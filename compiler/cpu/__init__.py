@@ -27,7 +27,8 @@ def forward(request: Request, operands: Operands, keep: bool) -> Outcome:
     output = fresh(x, sizes.rows, sizes.h_size)
     final = tuple([x.new_empty(state.shape) for state in initial])
     traced = _for_trace(request, operands)
-    tensors = (*operands[:6], records, None, None, *operands.per_unit, *initial, *final, *traced)
+    given, per_unit, start = _dense(operands[:6]), _dense(operands.per_unit), _dense(initial)
+    tensors = (*given, records, None, None, *per_unit, *start, *final, *traced)
     _run(request, sizes, threads, False, keep, output, tensors)
     if request.recorder:
         request.recorder.forward(operands, traced)
@@ -58,7 +59,8 @@ def backward(
     flat = fresh(x, place.gradients_size)
     d_initial = tuple([x.new_empty(state.shape) for state in initial])
     incoming = _for_trace(request, operands)
-    tensors = (*operands[:6], kept[0], dx, flat, *per_unit, *d_final, *d_initial, *incoming)
+    given, vectors = _dense((*operands[:6], kept[0])), _dense((*per_unit, *d_final))
+    tensors = (*given, dx, flat, *vectors, *d_initial, *incoming)
     _run(request, sizes, threads, True, x_needs_gradient, d_output, tensors)
     if request.recorder:
         request.recorder.backward(incoming)
@@ -78,6 +80,11 @@ def backward(
         tuple([part(p, place.d_per_unit_at + k * sizes.hidden) for k, p in enumerate(per_unit)]),
         d_initial,
     )
+
+
+def _dense(tensors: Sequence[Any]) -> list[Any]:
+    """A kernel reads plain memory, so it must get a copy of any view that is laid out otherwise."""
+    return [None if tensor is None else tensor.contiguous().resolve_neg() for tensor in tensors]
 
 
 @cache
@@ -128,8 +135,7 @@ def _run(
 ) -> None:
     """`tensors` are in the order of the last fields of `Call`, and then of the first lists."""
     steps, size = request.steps, sizes.bits // 8
-    dense = [None if tensor is None else tensor.contiguous().resolve_neg() for tensor in tensors]
-    addresses = [0 if tensor is None else tensor.data_ptr() // size for tensor in dense]
+    addresses = [0 if tensor is None else tensor.data_ptr() // size for tensor in tensors]
     rows = (0, 0) if output is None else (output.data_ptr() // size, output.stride(0))
     for alone in (False, True):  # again alone, if OpenMP would not start a whole team
         place, start = _prepared(request.programs, sizes, threads, is_backward, keep, alone)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from handgrad.errors import UserError, unknown
 from handgrad.models.hand_derived import (
     HandDerived,
+    Kept,
     backward_needs_autograd,
     double_backward_error,
     refuse_transforms,
@@ -59,29 +60,30 @@ class Operation:
         (output,) = HandDerived.apply(self, *inputs)
         return output
 
-    def run_forward(self, inputs: Sequence[Any]) -> tuple[tuple[Tensor, ...], Sequence[Any]]:
-        output, kept = self.forward(*inputs)
+    def run_forward(self, inputs: Sequence[Any]) -> tuple[tuple[Tensor, ...], Kept]:
+        output, items = self.forward(*inputs)
         if is_view(output):  # autograd would let nobody edit it in place
             output = output.clone()
-        return (output,), kept
+        tensors = [item if torch.is_tensor(item) else None for item in items]
+        others = [None if torch.is_tensor(item) else item for item in items]
+        return (output,), Kept(tensors, others)
 
     def run_backward(
-        self, d_outputs: Sequence[Tensor | None], kept: Sequence[Any], needed: Sequence[bool]
+        self, d_outputs: Sequence[Tensor | None], kept: Kept, needed: Sequence[bool]
     ) -> Sequence[Tensor | None]:
         if backward_needs_autograd(d_outputs):
             raise double_backward_error("manual")
         (d_output,) = d_outputs
         if d_output is None:
-            return ()
+            return [None for _ in needed]
         if d_output.is_complex():
             raise RuntimeError("engine='manual' is for real numbers: use engine='autograd'")
-        # Under autocast, the kept tensors come in mixed precisions.
-        kept = [item.to(d_output.dtype) if _is_real_tensor(item) else item for item in kept]
-        return self.backward(d_output, *kept)
-
-
-def _is_real_tensor(item: Any) -> bool:
-    return torch.is_tensor(item) and item.is_floating_point()
+        items = list(kept.others)
+        for place, tensor in enumerate(kept.tensors):
+            if tensor is not None:  # under autocast, they come in mixed precisions
+                items[place] = tensor.to(d_output.dtype) if tensor.is_floating_point() else tensor
+        gradients = iter(self.backward(d_output, *items))
+        return [next(gradients, None) for _ in needed]  # the last inputs may be mere settings
 
 
 class Layer(nn.Module):

@@ -145,7 +145,7 @@ class RecurrentLayer(RecurrentModule, nn.RNNBase):
             outputs = []
             for direction in range(directions):
                 place = layer * directions + direction
-                start = initial and [state[place] for state in initial]
+                start = None if initial is None else [state[place] for state in initial]
                 rows = steps.reverse(x) if direction else x
                 h, final = self.run(self.suffixes[place], rows, steps, start)
                 outputs.append(steps.reverse(h) if direction else h)

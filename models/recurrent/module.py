@@ -118,7 +118,7 @@ class RecurrentModule(nn.Module):
 
     def refuse_tracing(self, x: Tensor) -> None:
         """A tracer would note this call's sizes as constants, and answer wrongly for others."""
-        if torch.jit.is_tracing() or any(isinstance(size, torch.SymInt) for size in x.shape):
+        if torch.jit.is_tracing() or torch.SymInt in map(type, x.shape):
             raise RuntimeError(
                 f"{self.class_name} cannot be traced or exported for inputs of other sizes: "
                 "use handgrad.models.revert(model) first, which gives torch.nn's layers"

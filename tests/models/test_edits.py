@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch import nn
+from torch import nn, tanh
 
 from handgrad.errors import UserError
 from handgrad.models import MLP, RNN, LeNet, RecurrentLayer, layers
 from handgrad.models.layers import activations, batch_norm, proven, windows
+from handgrad.models.recurrent.engines.self_contained import identity
 from support import assert_same, edit, leaf
 
 KINDS = [kind for _, kind in inspect.getmembers(layers, inspect.isclass)]
@@ -110,3 +111,27 @@ def test_a_change_between_forward_and_backward_gives_no_wrong_gradient(monkeypat
     monkeypatch.setitem(globals(), "GAIN", 3.0)
     with pytest.raises(RuntimeError, match="changed between the forward and the backward"):
         output.sum().backward()
+
+
+def plain_step(a_h):
+    return GAIN * tanh(a_h)
+
+
+def plain_step_backward(dh, a_h):
+    return dh * GAIN * (1 - tanh(a_h) ** 2)
+
+
+def test_a_self_contained_cell_follows_its_globals_and_its_code(monkeypatch):
+    changes = {"step": plain_step, "step_backward": plain_step_backward}
+    ours, right, x = layer_with("auto", **changes), layer_with("autograd", **changes), leaf(5, 2, 3)
+    right.load_state_dict(ours.state_dict())
+    assert identity(plain_step) is not None
+    assert identity(nested_step) is None
+    assert_same(ours, right, x)
+    monkeypatch.setitem(globals(), "GAIN", 0.5)
+    assert_same(ours, right, x)
+    assert ours.engine_used == "compiled"
+    edit(monkeypatch, plain_step, "GAIN *", "2 * GAIN *")
+    edit(monkeypatch, plain_step_backward, "GAIN *", "2 * GAIN *")
+    assert_same(ours, right, x)
+    assert ours.engine_used == "compiled"

@@ -36,7 +36,7 @@ def test_transforms_are_noticed():
 def test_batched_gradients_are_noticed():
     x, seen = torch.ones(2, requires_grad=True), []
     y = 2 * x
-    y.register_hook(lambda gradient: seen.append(private.is_batched(gradient)))
+    y.register_hook(lambda gradient: seen.append(private.are_batched([None, gradient])))
 
     def gradient_for(dy):
         return torch.autograd.grad(y, x, dy, retain_graph=True)

@@ -40,15 +40,24 @@ def run(
 
 def _check_shapes(operands: Operands, gates: int) -> None:
     """A weight can be given another shape, and a compiled kernel would read past its end."""
-    x, *weights, per_unit, initial = operands
+    x, W_ih, W_hh, b_ih, b_hh, W_hr, per_unit, initial = operands
     inputs, h_size, hidden = x.shape[1], initial[0].shape[1], initial[-1].shape[1]
-    rows, states = gates * hidden, len(initial)
-    expected = [(rows, inputs), (rows, h_size), (rows,), (rows,), (h_size, hidden)]
-    expected += [(hidden,)] * len(per_unit) + [(len(initial[0]), hidden)] * (states - 1)
-    for tensor, shape in zip([*weights, *per_unit, *initial[1:]], expected, strict=True):
+    rows = gates * hidden
+    expected: list[tuple[Tensor | None, tuple[int, ...]]] = [
+        (W_ih, (rows, inputs)),
+        (W_hh, (rows, h_size)),
+        (b_ih, (rows,)),
+        (b_hh, (rows,)),
+        (W_hr, (h_size, hidden)),
+    ]
+    for vector in per_unit:
+        expected.append((vector, (hidden,)))
+    for state in initial[1:]:
+        expected.append((state, (initial[0].shape[0], hidden)))
+    for tensor, shape in expected:
         if tensor is not None and tensor.shape != shape:
             raise RuntimeError(f"expected a parameter of shape {shape}, got {tuple(tensor.shape)}")
-    if (operands.b_ih is None) != (operands.b_hh is None):
+    if (b_ih is None) != (b_hh is None):
         raise RuntimeError("expected both bias vectors or neither, got one")
 
 

@@ -8,9 +8,14 @@ import torch
 from torch import Tensor
 
 from handgrad.compiler.request import Operands, Outcome, or_zeros
-from handgrad.models.hand_derived import HandDerived, backward_needs_autograd, double_backward_error
+from handgrad.models.hand_derived import (
+    HandDerived,
+    Kept,
+    backward_needs_autograd,
+    double_backward_error,
+)
 from handgrad.models.recurrent.engines.call import Call, Engine
-from handgrad.models.recurrent.engines.guard import version
+from handgrad.models.recurrent.engines.guard import examine
 from handgrad.models.recurrent.engines.loop import by_autograd
 
 
@@ -30,19 +35,20 @@ class ThroughTime(NamedTuple):
     engine: Engine
     call: Call
 
-    def run_forward(self, inputs: Sequence[Any]) -> tuple[tuple[Tensor, ...], Sequence[Any]]:
+    def run_forward(self, inputs: Sequence[Any]) -> tuple[tuple[Tensor, ...], Kept]:
         operands = Operands.from_flat(inputs, len(self.call.equations.states))
         output, final, kept = self.engine.forward(self.call, operands, keep=True)
         # The output is not kept, because callers may edit it in place.
-        return (output, *final), (*inputs, *kept)
+        return (output, *final), Kept((*inputs, *kept))
 
     def run_backward(
-        self, d_outputs: Sequence[Tensor | None], kept: Sequence[Any], needed: Sequence[bool]
+        self, d_outputs: Sequence[Tensor | None], kept: Kept, needed: Sequence[bool]
     ) -> Sequence[Tensor | None]:
         call, input_count = self.call, len(needed)
-        operands = Operands.from_flat(kept[:input_count], len(call.equations.states))
+        saved: Sequence[Any] = kept.tensors
+        operands = Operands.from_flat(saved[:input_count], len(call.equations.states))
         # A view may hold its minus sign apart from its numbers, where no kernel would see it.
-        d_output, *d_final = (None if d is None else d.resolve_neg() for d in d_outputs)
+        d_output, *d_final = [None if d is None else d.resolve_neg() for d in d_outputs]
         with without_autocast(operands.x.device):
             if backward_needs_autograd(d_outputs):
                 if call.engine != "auto":
@@ -52,13 +58,13 @@ class ThroughTime(NamedTuple):
             if call.programs is None:  # the manual engine is about to call step_backward
                 _require_same_cell(call)
             gradients = self.engine.backward(
-                call, operands, kept[input_count:], d_output, d_final, x_needs_gradient=needed[0]
+                call, operands, saved[input_count:], d_output, d_final, x_needs_gradient=needed[0]
             )
         return gradients.flat()
 
 
 def _require_same_cell(call: Call) -> None:
-    if version(call.equations) != call.version:
+    if examine(call.equations).version != call.version:
         raise RuntimeError(
             "something that the cell reads changed between the forward and the backward "
             "pass: change it after backward(), or use engine='autograd'"

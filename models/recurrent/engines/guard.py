@@ -11,6 +11,7 @@ from torch import Tensor
 from handgrad.compiler.program import Program, Programs
 from handgrad.errors import UserError
 from handgrad.models.recurrent.engines.compiled import programs, record
+from handgrad.models.recurrent.engines.self_contained import identity
 from handgrad.models.recurrent.equations import Equations
 
 SCALES = (0.1, 1.0, 3.0, 10.0, 100.0)  # one for each row, to reach clamps and other branches
@@ -34,13 +35,22 @@ def own_graph() -> Iterator[None]:
 
 
 def examine(equations: Equations) -> Verdict:
-    """Runs both functions at every call, since anything that they read may have changed."""
+    """Called at every call of a layer, since anything that the cell reads may have changed."""
     if equations.step_backward is None:
         return Verdict(needs_autograd="the cell has no step_backward")
-    return _examine(equations, *version(equations))
+    step, step_backward = identity(equations.step), identity(equations.step_backward)
+    if step is not None and step_backward is not None:
+        return _examine_self_contained(equations, step, step_backward)
+    return _examine(equations, *_version(equations))
 
 
-def version(equations: Equations) -> tuple[tuple[Program, Program] | str, Hashable]:
+@lru_cache(maxsize=256)
+def _examine_self_contained(equations: Equations, *identities: Hashable) -> Verdict:
+    """The identities are only the cache's key: while they stay the same, so does the verdict."""
+    return _examine(equations, *_version(equations))
+
+
+def _version(equations: Equations) -> tuple[tuple[Program, Program] | str, Hashable]:
     """What the two functions compute now: their programs, or else their results on a sample."""
     recorded = record(equations)
     return recorded, _sample_results(equations) if isinstance(recorded, str) else None
