@@ -149,7 +149,11 @@ def _captioned_images(images: Tensor, captions: Sequence[str]) -> "Figure":
     images = stretched(images).float()
     if images.shape[1] != 3:
         images = images[:, :1]
-    images = nn.functional.interpolate(images, (IMAGE_SIDE, IMAGE_SIDE), mode="area")
+    size = (IMAGE_SIDE, IMAGE_SIDE)
+    if max(images.shape[2:]) <= IMAGE_SIDE:  # a small image keeps its sharp pixels
+        images = nn.functional.interpolate(images, size, mode="nearest-exact")
+    else:
+        images = nn.functional.interpolate(images, size, mode="bilinear", antialias=True)
     # Each image gets a white margin of its own, since `make_grid` gives a lone image none.
     tiles = nn.functional.pad(images, (MARGIN, MARGIN, MARGIN, MARGIN), value=1)
     grid = make_grid(tiles, nrow=ACROSS, padding=0, pad_value=1)

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from handgrad.compiler import cuda
 from handgrad.compiler.cuda import graphs, launch
 from handgrad.models import GRU, LSTM, RNN, PeepholeLSTM, trace
-from handgrad.models.recurrent.engines import choice
+from handgrad.models.recurrent.engines import compiled
 from support import EveryOperation, outputs_and_gradients, relative_errors
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on
 
 @pytest.fixture(autouse=True, params=["persistent", "stepwise"])
 def form(request, monkeypatch):
-    monkeypatch.setattr(choice, "_compiled", lambda device_type: cuda)
+    monkeypatch.setattr(compiled, "_back_end", lambda device_type: cuda)
     if request.param == "stepwise":
         monkeypatch.setattr(launch, "ON_CHIP", 0)
     return request.param
