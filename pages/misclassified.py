@@ -149,8 +149,12 @@ def _captioned_images(images: Tensor, captions: Sequence[str]) -> "Figure":
     images = stretched(images).float()
     if images.shape[1] != 3:
         images = images[:, :1]
+    # White space makes each image square, so that resizing keeps its proportions.
+    side = max(images.shape[2:])
+    below, beside = side - images.shape[2], side - images.shape[3]
+    images = nn.functional.pad(images, (beside // 2, beside - beside // 2, 0, below), value=1)
     size = (IMAGE_SIDE, IMAGE_SIDE)
-    if max(images.shape[2:]) <= IMAGE_SIDE:  # a small image keeps its sharp pixels
+    if side <= IMAGE_SIDE:  # a small image keeps its sharp pixels
         images = nn.functional.interpolate(images, size, mode="nearest-exact")
     else:
         images = nn.functional.interpolate(images, size, mode="bilinear", antialias=True)
