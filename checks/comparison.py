@@ -158,16 +158,16 @@ def _measure(name: str, engine: str | None, subject: Subject, options: Options) 
     if difference is None and slopes.get(worst, 0) > finite_differences.TOLERANCE:
         difference = Difference(f"{worst}, against finite differences", None, slopes[worst])
     return Comparison(
-        name,
-        engine,
-        label,
-        _by_kind(found),
-        _by_kind(slopes),
-        tolerance,
-        _seconds(ours),
-        reference_seconds,
-        difference,
-        subject.no_twin,
+        name=name,
+        engine=engine,
+        reference=label,
+        errors=_by_kind(found),
+        finite_difference_errors=_by_kind(slopes),
+        tolerance=tolerance,
+        seconds=_seconds(ours),
+        reference_seconds=reference_seconds,
+        first_difference=difference,
+        not_compared=subject.no_twin,
     )
 
 

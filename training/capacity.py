@@ -10,8 +10,11 @@ from torch import nn
 
 from handgrad.conf.schema import Config
 from handgrad.errors import UserError
-from handgrad.models import layers
 from handgrad.models.data_shape import DataShape
+from handgrad.models.twins import with_ours
+
+CONVOLUTIONS = with_ours(nn.Conv2d)
+LINEAR_LAYERS = with_ours(nn.Linear)
 
 # The settings that decide how much memory a run needs.
 SIZE_KEYS = {
@@ -34,7 +37,7 @@ def numbers_kept(model: nn.Module, data_shape: DataShape) -> int:
     Only the layers' sizes are read, so `model` may be on the "meta" device.
     """
     count = data_shape.input_size
-    convolutions = [m for m in model.modules() if isinstance(m, layers.Conv2d | nn.Conv2d)]
+    convolutions = [m for m in model.modules() if isinstance(m, CONVOLUTIONS)]
     if convolutions:
         # The first convolution's output is counted at half the area of the image.
         first = convolutions[0]
@@ -43,7 +46,7 @@ def numbers_kept(model: nn.Module, data_shape: DataShape) -> int:
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):
             count += _gate_values(layer, data_shape)
-        elif isinstance(layer, layers.Linear | nn.Linear):
+        elif isinstance(layer, LINEAR_LAYERS):
             count += 2 * outputs_per_example * layer.out_features
     return count
 

@@ -145,18 +145,25 @@ def _header_and_first_row(
 
     first_data = next((place for place, row in enumerate(head) if verdict(row) == "data"), None)
     first_full = next(place for place, row in enumerate(head) if is_full(row))
-    above = head[:first_data]
     if asked == "false":
         return None, first_full if first_data is None else min(first_data, first_full)
+
+    # First look for the header among the rows above the data. The others there are titles.
+    above = head[:first_data]
     if stored and stored.header and len(names) > 1:  # its names say more than their looks do
         above = head[: max(len(above), first_full + 1)]
     best = max(above, key=lambda row: (is_full(row), _named(row, names)), default=None)
-    if best and (is_full(best) or len(best.cells) == width - 1 > 1 or _named(best, names) > 1):
-        if asked or _named(best, names) or verdict(best) == "names":
-            return _fitted_to_rows(best, head, stored), head.index(best) + 1
-        if stored:
+    if best is not None:
+        lacks_one_name = width > 2 and len(best.cells) == width - 1  # as R writes a header
+        if is_full(best) or lacks_one_name or _named(best, names) > 1:
+            if asked or _named(best, names) or verdict(best) == "names":
+                return _fitted_to_rows(best, head, stored), head.index(best) + 1
+            if stored is None:
+                raise _question(source, best)
             return (best, head.index(best) + 1) if stored.header else (None, first_full)
-        raise _question(source, best)
+
+    # No row above the data fits. The first row that looks like data may still be a header,
+    # because names can be numbers too.
     row = head[first_data or 0]
     if asked == "true" or (not stored and _numbers_are_names(row, head, names, source)):
         return row, head.index(row) + 1
