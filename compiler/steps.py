@@ -26,6 +26,10 @@ class Steps:
         return starts
 
     @cached_property
+    def rows(self) -> int:
+        return int(self.starts[-1])
+
+    @cached_property
     def starts_address(self) -> int:
         return self.starts.ctypes.data
 
@@ -38,6 +42,12 @@ class Steps:
     @cached_property
     def lengths(self) -> np.ndarray:
         return np.bincount(self.places[1], minlength=self.batch)
+
+    def after(self, t: int) -> "Steps":
+        """The steps from t on."""
+        if self.equal:
+            return equal_steps(self.count - t, self.batch)
+        return Steps(self.batch_sizes[t:]) if t else self
 
     def split(self, rows: Tensor) -> tuple[Tensor, ...]:
         """One (running sequences, features) piece for each step."""
@@ -66,7 +76,7 @@ class Steps:
 
     def pad(self, rows: Tensor) -> Tensor:
         """(time, batch, features) in the caller's order, with zeros after each sequence's end."""
-        padded = rows.new_zeros(self.count, self.batch, rows.shape[1])
+        padded = rows.new_zeros(self.count, self.batch, *rows.shape[1:])
         padded[self.places] = rows
         return padded if self.order is None else padded.index_select(1, self.order)
 

@@ -11,6 +11,7 @@ from handgrad.models.recurrent.initialisation import chrono_, forget_bias_, orth
 from handgrad.models.recurrent.layer import RecurrentLayer
 from handgrad.models.recurrent.lstm import LSTM, LSTMCell
 from handgrad.models.recurrent.peephole import PeepholeLSTM
+from handgrad.models.recurrent.plain import Recurrent
 from handgrad.models.recurrent.rnn import RNN, RNNCell
 from handgrad.models.recurrent.tracing import trace
 
@@ -25,6 +26,7 @@ __all__ = [
     "LeNet",
     "PeepholeLSTM",
     "RNNCell",
+    "Recurrent",
     "RecurrentCell",
     "RecurrentLayer",
     "chrono_",

@@ -3,7 +3,7 @@
 A hand-derived pass gives first derivatives, in reverse mode. Anything else is refused here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -70,6 +70,27 @@ def backward_needs_autograd(d_outputs: Sequence[Tensor | None]) -> bool:
     if torch.is_grad_enabled():  # inside a backward pass, this means create_graph=True
         return True
     return are_batched(d_outputs)
+
+
+def gradients_by_autograd(
+    forward: Callable[[Sequence[Any]], Sequence[Tensor]],
+    inputs: Sequence[Tensor | None],
+    d_outputs: Sequence[Tensor | None],
+    needed: Sequence[bool],
+) -> list[Tensor | None]:
+    """Run a forward pass again, this time where autograd sees it, and let it find the gradients."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # With a view for each input, two that share one weight get a gradient each.
+        views: list[Any] = [None if x is None else x.view_as(x) for x in inputs]
+        pairs = zip(forward(views), d_outputs, strict=True)
+    used = [(y, d) for y, d in pairs if d is not None and y.requires_grad]
+    wanted = [view for view, need in zip(views, needed, strict=True) if need]
+    gradients = torch.autograd.grad(
+        [y for y, _ in used], wanted, [d for _, d in used], create_graph=create_graph, allow_unused=True
+    )
+    remaining = iter(gradients)
+    return [next(remaining) if need else None for need in needed]
 
 
 def double_backward_error(engine: str) -> RuntimeError:

@@ -1,9 +1,11 @@
-"""The inner lists of torch.nn's modules, which a layer needs to stand in for one of them."""
+"""The inner lists of torch.nn's modules, for layers that stand in for one, or compile one."""
 
 from copy import copy
 from typing import Any
 
 from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.weight_norm import WeightNorm
 
 
 def list_recurrent_weights(layer: nn.RNNBase, names: list[list[str]]) -> None:
@@ -29,3 +31,21 @@ def take_over(new: nn.Module, old: nn.Module) -> None:
         vars(new)[name] = value
     if isinstance(new, nn.RNNBase):
         new._init_flat_weights()  # its list still holds the weights that it was made with
+
+
+def has_hook_that_matters(module: nn.Module) -> bool:
+    """Whether a hook runs at each of a module's calls. No public function lists them.
+
+    The hooks of `weight_norm` and of pruning only compute a weight, the same at every call.
+    """
+    if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    hooks = module._forward_pre_hooks.values()
+    return not all(isinstance(hook, WeightNorm | BasePruningMethod) for hook in hooks)
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook runs at every call of every module."""
+    hooks = nn.modules.module
+    forward = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
+    return bool(forward or hooks._global_backward_hooks or hooks._global_backward_pre_hooks)

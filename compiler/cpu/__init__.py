@@ -1,90 +1,93 @@
-"""engine="compiled" on a CPU: turns tensors into a plan of addresses, and runs a loop on it."""
+"""The CPU back end: hands the tensors' addresses and a plan to the time loop."""
 
 from array import array
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from handgrad.compiler.cpu import cell, matrices, openmp
+from handgrad.compiler.cpu import matrices, openmp, rows, team
 from handgrad.compiler.cpu.memory import fresh, workspace
-from handgrad.compiler.cpu.plan import Layout, Sizes, layout
-from handgrad.compiler.program import Programs
-from handgrad.compiler.request import Operands, Outcome, Request
+from handgrad.compiler.cpu.plan import Planner
+from handgrad.compiler.cpu.tables import THREAD_INTEGERS, Call, Functions
+from handgrad.compiler.derivatives import Wanted
+from handgrad.compiler.request import Arrays, Request, Results
+from handgrad.compiler.schedule import Pass, Schedule
 from handgrad.compiler.steps import Steps
 
-_ONES = {8 * one.itemsize: one for one in (np.ones(1, np.float32), np.ones(1, np.float64))}
 
-
-def forward(request: Request, operands: Operands, keep: bool) -> Outcome:
-    x, initial, sizes = operands.x, operands.initial, _sizes(request, operands)
-    threads = torch.get_num_threads()
-    place, _ = _prepared(request.programs, sizes, threads, False, keep, False)
-    records = workspace(x, place.records_size)
-    output = fresh(x, sizes.rows, sizes.h_size)
-    final = tuple([x.new_empty(state.shape) for state in initial])
-    traced = _for_trace(request, operands)
-    given, per_unit, start = _dense(operands[:6]), _dense(operands.per_unit), _dense(initial)
-    tensors = (*given, records, None, None, *per_unit, *start, *final, *traced)
-    _run(request, sizes, threads, False, keep, output, tensors)
-    if request.recorder:
-        request.recorder.forward(operands, traced)
+def forward(request: Request, arrays: Arrays, keep: bool) -> Results:
+    schedule, steps, like = request.schedule, request.steps, arrays.states[0]
+    shapes, threads = schedule.step.shapes, torch.get_num_threads() if openmp.POSSIBLE else 1
+    plan = _plan(schedule, schedule.forward, steps, like.itemsize, threads, keep, False)
+    record_rows = steps.batch + steps.rows
+    if not keep:
+        record_rows = plan.team.groups * (plan.team.sequences + plan.team.chunk)
+    records = workspace(like, record_rows * plan.record_size)
+    outputs = [fresh(like, steps.rows, width) for width in shapes.outputs]
+    final = [like.new_empty(steps.batch, width) for width in shapes.states]
+    traced = _for_trace(request, like)
+    tensors = [*_dense(arrays.states), *final, *traced, *outputs]
+    if not _run(request, plan, arrays, tensors, records):
+        plan = _plan(schedule, schedule.forward, steps, like.itemsize, threads, keep, True)
+        _run(request, plan, arrays, tensors, records)
     # The threads decide the order of the records. So their number is kept in a tensor as well:
     # activation checkpointing makes all kept tensors anew, perhaps on other threads.
-    return Outcome(output, final, (records, _as_tensor(threads)))
+    return Results(outputs, final, (records, _as_tensor(threads)), traced)
 
 
 def backward(
     request: Request,
-    operands: Operands,
+    arrays: Arrays,
     kept: Sequence[Tensor],
-    d_output: Tensor | None,
+    d_outputs: Sequence[Tensor | None],
     d_final: Sequence[Tensor | None],
-    x_needs_gradient: bool,
-) -> Operands:
-    x, W_ih, W_hh, b_ih, _, W_hr, per_unit, initial = operands
-    if any(W is not None and W.dtype != kept[0].dtype for W in operands.flat()):
+    wanted: Wanted,
+) -> tuple[Arrays, Sequence[Tensor]]:
+    schedule, steps, records, threads = request.schedule, request.steps, kept[0], int(kept[1])
+    if any(tensor.dtype != records.dtype for tensor in arrays.flat()):
         raise RuntimeError("a weight's dtype changed between the forward and the backward pass")
-    sizes, threads = _sizes(request, operands), int(kept[1])
-    place, _ = _prepared(request.programs, sizes, threads, True, x_needs_gradient, False)
-    if d_output is not None and d_output.stride(1) != 1:
-        one_for_all = d_output.stride(0) == 0  # as the gradient of a sum is
-        d_output = (
-            d_output[:1].contiguous().expand_as(d_output) if one_for_all else d_output.contiguous()
-        )
-    dx = fresh(x, *x.shape) if x_needs_gradient else None
-    flat = fresh(x, place.gradients_size)
-    d_initial = tuple([x.new_empty(state.shape) for state in initial])
-    incoming = _for_trace(request, operands)
-    given, vectors = _dense((*operands[:6], kept[0])), _dense((*per_unit, *d_final))
-    tensors = (*given, dx, flat, *vectors, *d_initial, *incoming)
-    _run(request, sizes, threads, True, x_needs_gradient, d_output, tensors)
-    if request.recorder:
-        request.recorder.backward(incoming)
+    stages, shapes = schedule.backward(wanted), schedule.step.shapes
+    d_inputs: list[Tensor | None] = [None] * len(shapes.inputs)
+    for number, width in stages.result_widths.items():
+        d_inputs[number] = fresh(records, steps.rows, shapes.inputs[number])
+        if width < shapes.inputs[number]:  # the step does not read all its columns
+            d_inputs[number].zero_()  # type: ignore[union-attr]
+    d_initial = [records.new_empty(steps.batch, width) for width in shapes.states]
+    incoming = _for_trace(request, records)
+    tensors = [*_dense(d_final), *d_initial, *incoming, *d_inputs]
+    d_outputs = [None if d is None else _with_dense_rows(d) for d in d_outputs]
 
-    def part(like: Tensor | None, at: int) -> Any:
-        if like is None:
-            return None
-        return flat.as_strided(like.shape, (like.shape[1], 1) if like.dim() == 2 else (1,), at)
+    for alone in (False, True):
+        plan = _plan(schedule, stages, steps, records.itemsize, threads, True, alone)
+        gradients = fresh(records, plan.gradients_size)
+        if _run(request, plan, arrays, tensors, records.contiguous(), gradients, d_outputs):
+            break
 
-    return Operands(
-        x if dx is None else dx,
-        part(W_ih, 0),
-        part(W_hh, place.dW_hh_at),
-        part(b_ih, place.db_ih_at),
-        part(b_ih, place.db_hh_at),
-        part(W_hr, place.dW_hr_at),
-        tuple([part(p, place.d_per_unit_at + k * sizes.hidden) for k, p in enumerate(per_unit)]),
-        d_initial,
-    )
+    starts, count = plan.gradient_starts, len(shapes.matrices)
+    d_matrices = [
+        gradients.as_strided(shape, (shape[1], 1), starts[k]) if k in stages.computed_matrices else None
+        for k, shape in enumerate(shapes.matrices)
+    ]
+    d_vectors = [
+        gradients.as_strided((size,), (1,), starts[count + k]) if k in stages.computed_vectors else None
+        for k, size in enumerate(shapes.vectors)
+    ]
+    return Arrays(d_inputs, d_matrices, d_vectors, d_initial), incoming
 
 
 def _dense(tensors: Sequence[Any]) -> list[Any]:
     """A kernel reads plain memory, so it must get a copy of any view that is laid out otherwise."""
     return [None if tensor is None else tensor.contiguous().resolve_neg() for tensor in tensors]
+
+
+def _with_dense_rows(d: Tensor) -> Tensor:
+    if d.stride(1) == 1:
+        return d
+    one_for_all = d.stride(0) == 0  # as the gradient of a sum is
+    return d[:1].contiguous().expand_as(d) if one_for_all else d.contiguous()
 
 
 @cache
@@ -93,72 +96,76 @@ def _as_tensor(number: int) -> Tensor:
     return torch.tensor(number, device="cpu")
 
 
-def _for_trace(request: Request, operands: Operands) -> list[Any]:
-    if request.recorder is None:
-        return [None] * len(operands.initial)
-    return [state.new_empty(len(operands.x), state.shape[1]) for state in operands.initial]
+def _for_trace(request: Request, like: Tensor) -> list[Any]:
+    widths = request.schedule.step.shapes.states
+    if not request.is_traced:
+        return [None] * len(widths)
+    return [like.new_empty(request.steps.rows, width) for width in widths]
 
 
-def _sizes(request: Request, operands: Operands) -> Sizes:
-    (rows, inputs), (gate_rows, h_size) = operands.x.shape, operands.W_hh.shape
-    hidden = gate_rows // request.programs.gates
-    return Sizes(
-        inputs,
-        hidden,
-        h_size,
-        request.steps.batch,
-        request.steps.count,
-        rows,
-        8 * operands.x.itemsize,
-    )
+@lru_cache(maxsize=64)
+def _plan(
+    schedule: Schedule,
+    stages: Pass,
+    steps: Steps,
+    itemsize: int,
+    threads: int,
+    keeps: bool,
+    alone: bool,
+) -> Planner:
+    sharing = team.sharing(schedule, steps, itemsize, threads, stages.is_backward, alone)
+    return _plan_for_team(schedule, stages, sharing, itemsize, keeps)
 
 
 @lru_cache(maxsize=1024)
-def _prepared(
-    programs: Programs, sizes: Sizes, threads: int, is_backward: bool, keep: bool, alone: bool
-) -> tuple[Layout, bytes]:
-    """The layout, and the start of the plan: what is the same in every call with these sizes."""
-    place = layout(programs, sizes, threads if openmp.POSSIBLE else 1, is_backward, keep, alone)
-    kernels = (*matrices.kernels(sizes.bits), cell.kernels(programs, sizes.bits)[is_backward])
-    one = _ONES[sizes.bits].ctypes.data * 8 // sizes.bits
-    return place, array("q", (*place, *kernels, *openmp.FUNCTIONS, one)).tobytes()
+def _plan_for_team(
+    schedule: Schedule, stages: Pass, sharing: team.Sharing, itemsize: int, keeps: bool
+) -> Planner:
+    bits, programs = 8 * itemsize, tuple(map(rows.RowProgram.of, stages.row_stages))
+    announce = None if stages.is_backward else f"a cell's float{bits} equations"
+    kernels = *matrices.kernels(bits), rows.kernel(programs, bits, announce)
+    functions = Functions(*kernels, *openmp.FUNCTIONS)
+    return Planner(stages, schedule.step.shapes, sharing, functions, itemsize, keeps)
 
 
 def _run(
     request: Request,
-    sizes: Sizes,
-    threads: int,
-    is_backward: bool,
-    keep: bool,
-    output: Tensor | None,
+    plan: Planner,
+    arrays: Arrays,
     tensors: Sequence[Tensor | None],
-) -> None:
-    """`tensors` are in the order of the last fields of `Call`, and then of the first lists."""
-    steps, size = request.steps, sizes.bits // 8
-    addresses = [0 if tensor is None else tensor.data_ptr() // size for tensor in tensors]
-    rows = (0, 0) if output is None else (output.data_ptr() // size, output.stride(0))
-    for alone in (False, True):  # again alone, if OpenMP would not start a whole team
-        place, start = _prepared(request.programs, sizes, threads, is_backward, keep, alone)
-        team_size = place.groups * place.slices
-        scratch = workspace(tensors[0], team_size * place.scratch_size)  # type: ignore[arg-type]
-        plan = array("q", start)
-        plan.extend((
-            steps.starts_address, steps.count, scratch.data_ptr() // size, *rows, *addresses,
-            *request.programs.slot_gates, *_bounds(steps, place.groups),
-        ))  # fmt: skip
-        plan.frombytes(bytes(8 * (place.plan_size - len(plan))))  # the signals start at zero
-        openmp.run(is_backward, plan, place.alone)
-        if plan[place.signals]:
-            return
+    records: Tensor,
+    gradients: Tensor | None = None,
+    d_outputs: Sequence[Tensor | None] = (),
+) -> bool:
+    """`tensors` are those from `states_in` to `results` in `plan.Numbering`.
 
+    The result is False if OpenMP would not start a whole team, and so nothing was done.
+    """
+    size, (groups, slices, alone, _, _) = records.itemsize, plan.team
+    scratch = workspace(records, groups * slices * plan.scratch.size)
+    shares = None
+    if gradients is not None:
+        shares = workspace(records, (groups - 1) * plan.gradients_size) if groups > 1 else gradients
+        if plan.adds:
+            gradients.zero_()
+            shares.zero_()
 
-def _bounds(steps: Steps, groups: int) -> list[int]:
-    """Each group's first sequence, so that all have about as many rows, and at least one."""
-    if steps.equal or groups == 1:
-        return [steps.batch * group // groups for group in range(groups + 1)]
-    rows = np.cumsum(steps.lengths)
-    even = np.searchsorted(rows, rows[-1] * np.arange(1, groups) / groups) + 1
-    bounds = [0]
-    for later_groups, bound in zip(range(groups - 1, 0, -1), even.tolist(), strict=True):
-        bounds.append(min(max(bound, bounds[-1] + 1), steps.batch - later_groups))
-    return [*bounds, steps.batch]
+    def addresses(tensors: Sequence[Tensor | None]) -> list[int]:
+        return [0 if tensor is None else tensor.data_ptr() // size for tensor in tensors]
+
+    weights = _dense([*arrays.inputs, *arrays.matrices, *arrays.vectors])
+    numbers = array("f" if size == 4 else "d", request.numbers)
+    listed = [*addresses(weights), numbers.buffer_info()[0] // size]
+    listed += addresses([*tensors, *d_outputs])
+    strides = plan.strides + [0 if d is None else d.stride(0) for d in d_outputs]
+    lists = [array("q", items) for items in (team.bounds(request.steps, groups), listed, strides)]
+    signals = array("q", bytes(8 * THREAD_INTEGERS * groups * slices))
+    call = Call(
+        plan.address,
+        request.steps.count,
+        request.steps.starts_address,
+        *[integers.buffer_info()[0] for integers in (*lists, signals)],
+        *addresses([scratch, records, gradients, shares]),
+    )
+    openmp.run(array("q", call), alone)
+    return bool(signals[0])

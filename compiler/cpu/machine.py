@@ -15,6 +15,7 @@ TILE_ROWS = 6
 TILE_VECTORS = 4 if REGISTERS == 32 else 2
 
 CACHE_LINE = 64  # bytes
+CACHED_WEIGHTS = 600 << 10  # bytes of weights that stay in one core's cache beside the rest
 
 LIBRARIES = ctypes.CDLL(torch._C.__file__)  # finds the symbols of all that torch links to
 

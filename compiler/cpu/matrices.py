@@ -12,8 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from handgrad.compiler.cpu.jit import compiled, emitted
-from handgrad.compiler.cpu.machine import TILE_ROWS, TILE_VECTORS, VECTOR_BITS
-from handgrad.compiler.cpu.plan import CACHED_WEIGHTS
+from handgrad.compiler.cpu.machine import CACHED_WEIGHTS, TILE_ROWS, TILE_VECTORS, VECTOR_BITS
 from handgrad.compiler.cpu.vectors import I64, Value, Vectors
 
 DEPTH = 256  # products are summed in blocks this long, for the caches and for accuracy

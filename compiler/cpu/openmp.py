@@ -1,4 +1,4 @@
-"""Runs a time loop on torch's own OpenMP threads, so that no second pool competes with them."""
+"""Runs the time loop on torch's own OpenMP threads, so that no second pool competes with them."""
 
 import ctypes
 from array import array
@@ -7,9 +7,8 @@ from functools import cache
 import torch
 
 from handgrad.compiler.cpu import machine
-from handgrad.compiler.cpu.backward_loop import backward
-from handgrad.compiler.cpu.forward_loop import forward
 from handgrad.compiler.cpu.jit import compiled
+from handgrad.compiler.cpu.time_loop import time_loop
 
 FUNCTIONS = tuple(
     map(machine.function, ("omp_get_thread_num", "omp_get_num_threads", "sched_yield"))
@@ -24,13 +23,12 @@ POSSIBLE = bool(_PARALLEL and all(FUNCTIONS))
 
 
 @cache
-def _loop(is_backward: bool) -> "ctypes._CFunctionType":
-    name = "backward" if is_backward else "forward"
-    return _Loop(compiled(backward if is_backward else forward, announce=f"the {name} time loop"))
+def _loop() -> "ctypes._CFunctionType":
+    return _Loop(compiled(time_loop, announce="the time loop"))
 
 
-def run(is_backward: bool, plan: "array[int]", alone: int) -> None:
+def run(call: "array[int]", alone: int) -> None:
     if alone:
-        _loop(is_backward)(plan.buffer_info()[0])
+        _loop()(call.buffer_info()[0])
     else:  # always the whole pool: OpenMP ends the threads that a smaller team leaves out
-        _in_parallel(_loop(is_backward), plan.buffer_info()[0], torch.get_num_threads(), 0)
+        _in_parallel(_loop(), call.buffer_info()[0], torch.get_num_threads(), 0)

@@ -1,4 +1,4 @@
-"""Products with the weights, which are first laid out in panels so that tiles read them in order.
+"""Product stages. The weights are first laid out in panels, so that tiles read them in order.
 
 If a matrix is used often, that happens once. Otherwise it happens piece by piece inside each
 product, which needs no room for a copy. On odd `turn`s a product starts from the last panel, which
@@ -8,76 +8,81 @@ is still in the cache.
 from handgrad.compiler.cpu.jit import helper
 from handgrad.compiler.cpu.thread import (
     Matrix,
-    Plan,
+    Record,
     Share,
-    Weights,
+    at,
     call,
+    copy,
+    item,
+    meet_group,
     pad,
-    stretch,
     whole,
 )
 
 
 @helper
-def lay_out(p: Plan, own: Share, W: Weights, transposed: bool) -> None:
-    if W.held >= W.rows and transposed:
-        _as_columns(p, own, W, 0, W.rows)
-    elif W.held >= W.rows:
-        _as_rows(p, own, W, 0, W.rows)
+def multiply(p: Record, c: Record, own: Share, product: Record, rows: int, turn: int) -> None:
+    to, start = at(p, own, product.to), at(p, own, product.start)
+    if not product.is_transposed:
+        meet_group(p, c, own)  # the operand has every slice's columns
+    if p.team.slices == 1 or not product.is_transposed:
+        _multiply(p, c, own, product, to, start, rows, turn)
+        return
+    # Each slice's rows give a part of every column. Turns alternate between two places for the
+    # parts, so that a fast slice does not overwrite what a slow one is still reading.
+    parts = own.scratch + product.parts + (turn & 1) * product.parts_size
+    _multiply(p, c, own, product, (parts, product.parts_stride), (0, 0), rows, turn)
+    meet_group(p, c, own)
+    if start[0]:
+        copy(p, to, start, rows, product.columns, False)
+    for peer in range(p.team.slices):
+        part = parts + (peer - own.slice) * p.scratch.size + product.first_column
+        copy(p, to, (part, product.parts_stride), rows, product.columns, peer > 0 or start[0] != 0)
 
 
 @helper
-def times_transpose(
-    p: Plan, own: Share, to: Matrix, start: Matrix, a: Matrix, W: Weights, rows: int, turn: int
+def _multiply(
+    p: Record, c: Record, own: Share, product: Record, to: Matrix, start: Matrix, rows: int, turn: int
 ) -> None:
-    """to = start + a Wᵀ, for the forward pass."""
-    for first in range(0, W.rows, W.held):
-        count = min(W.held, W.rows - first)
-        if W.held < W.rows:
-            _as_columns(p, own, W, first, count)
-        call(0, (
-            p.product, to[0] + first, to[1], start[0] + first, start[1], *a, 1,
-            W.panels, p.panel, W.size * p.panel, rows, whole(p, count), W.size, turn & 1,
-        ))  # fmt: skip
+    """to = a Wᵀ in the forward pass, and to = start + a W in the backward pass."""
+    W, panels, panel = product.weights, own.scratch + product.panels, p.sizes.panel
+    a, a_stride = at(p, own, product.operand)
+    for first in range(0, max(W.rows, 1), product.held):
+        held = min(product.held, W.rows - first)
+        if product.held < W.rows:
+            lay_out(p, c, own, product, first, held)
+        if product.is_transposed:
+            to_first, a_first, columns, depth = to[0], a + first, W.size, held
+        else:
+            to_first, a_first, columns, depth = to[0] + first, a, held, W.size
+        left, right = (a_first, a_stride, 1), (panels, panel, depth * panel)
+        sizes = (rows, whole(p, columns), depth)
+        call(0, (p.functions.product, to_first, to[1], *start, *left, *right, *sizes, turn & 1))
+        if product.is_transposed:
+            start = to
 
 
 @helper
-def times(
-    p: Plan, own: Share, to: Matrix, start: Matrix, a: Matrix, W: Weights, rows: int, turn: int
-) -> None:
-    """to = start + a W, for the backward pass."""
-    for first in range(0, W.rows, W.held):
-        count = min(W.held, W.rows - first)
-        if W.held < W.rows:
-            _as_rows(p, own, W, first, count)
-        call(0, (
-            p.product, *to, *start, a[0] + first, a[1], 1,
-            W.panels, p.panel, count * p.panel, rows, whole(p, W.size), count, turn & 1,
-        ))  # fmt: skip
-        start = to
+def stretch(W: Record, row: int) -> tuple[int, int]:
+    """The offset of a slice's row of W, and how many rows follow from there without a gap."""
+    run, within = divmod(row, W.run)
+    return W.first + (run * W.gap + within) * W.stride, W.run - within
 
 
 @helper
-def _as_columns(p: Plan, own: Share, W: Weights, first: int, count: int) -> None:
+def lay_out(p: Record, c: Record, own: Share, product: Record, first: int, rows: int) -> None:
+    W, panels, panel = product.weights, own.scratch + product.panels, p.sizes.panel
     done = 0
-    while done < count:
-        row, unbroken = stretch(p, own, W, first + done)
-        panel, lane = divmod(done, p.panel)
-        room = p.lanes - lane % p.lanes  # later rows overwrite the zeros that fill the vector
-        rows, to = min(room, unbroken, count - done), W.panels + panel * W.size * p.panel + lane
-        source = W.source + row * W.size
-        call(0, (p.transpose, to, p.panel, source, W.size, rows, W.size, room, 0))
-        done += rows
-
-
-@helper
-def _as_rows(p: Plan, own: Share, W: Weights, first: int, count: int) -> None:
-    done = 0
-    while done < count:
-        row, unbroken = stretch(p, own, W, first + done)
-        rows = min(8, unbroken, count - done)  # a few streams, which the processor can foresee
-        for left in range(0, W.size, p.panel):
-            to, columns = W.panels + left * count + done * p.panel, min(p.panel, W.size - left)
-            source = (W.source + row * W.size + left, W.size)
-            pad(p, (to, p.panel), source, rows, columns, whole(p, columns))
-        done += rows
+    while done < rows:
+        offset, unbroken = stretch(W, first + done)
+        source, most = item(c.addresses, product.array) + offset, min(unbroken, rows - done)
+        if product.is_transposed:  # the rows stay rows
+            count = min(8, most)  # a few streams, which the processor can foresee
+            for left in range(0, W.size, panel):
+                to, columns = panels + left * rows + done * panel, min(panel, W.size - left)
+                pad(p, (to, panel), (source + left, W.stride), count, columns, whole(p, columns))
+        else:  # they become columns, and later ones overwrite the zeros that fill a vector
+            room = p.sizes.lanes - done % p.sizes.lanes
+            count, to = min(room, most), panels + done // panel * W.size * panel + done % panel
+            call(0, (p.functions.transpose, to, panel, source, W.stride, count, W.size, room, 0))
+        done += count

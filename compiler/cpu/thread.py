@@ -1,34 +1,44 @@
-"""What the two time loops share: a thread's part of the job, and the calls that it can make.
+"""A thread's part of a call: its sequences, its memory, and its meetings with the others.
 
-`p` is the plan: every field of `Layout` and `Call`. A matrix is a pair (address, row stride).
+`p` is the Plan and `c` the Call. A matrix is a pair (address, row stride).
 """
 
 from typing import Any, NamedTuple
 
-import numba
-import numpy as np
 from llvmlite import ir
-from numba.extending import intrinsic
 
 from handgrad.compiler.cpu.jit import emitted, helper
 from handgrad.compiler.cpu.machine import CACHE_LINE
-from handgrad.compiler.cpu.plan import SIGNAL_GAP, Call, Layout
+from handgrad.compiler.cpu.tables import BASES_AT, THREAD_INTEGERS
 from handgrad.compiler.cpu.vectors import I32, I64, Value, Vectors
+from handgrad.compiler.stages import Area
 
-Plan = Any
+Record = Any  # a row of a table
 Matrix = tuple[int, int]
-PLAN = numba.from_dtype(np.dtype([(name, np.int64) for name in Layout._fields + Call._fields]))
+PREVIOUS, RECORD, KEPT, STEPS, STEP, INCOMING, OUTGOING, FIXED, SUMS = map(int, Area)
 FINISHED, MET = range(2)  # the kinds of signal
 MOST_FETCHED = 16384  # bytes
 SPINS = 20_000  # before a waiting thread offers its core to others
 
 
-@intrinsic
-def plan_at(_: Any, address: Any) -> Any:
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, given: Any) -> Value:
-        return builder.inttoptr(given[0], context.get_value_type(PLAN))
+class Share(NamedTuple):
+    thread: int
+    group: int
+    slice: int
+    scratch: int
+    bases: int  # a list of where each area's current rows start
+    first_sequence: int
+    sequences: int
 
-    return PLAN(address), generate
+
+class Chunk(NamedTuple):
+    """The steps that share one run of the stages outside the loop."""
+
+    number: int
+    start: int
+    end: int
+    rows: int
+    record: int  # of its first row
 
 
 @emitted
@@ -38,188 +48,119 @@ def call(builder: ir.IRBuilder, has_result: int, function: Value, *arguments: Va
     return builder.sext(result, I64) if has_result else None
 
 
-@intrinsic
-def _address_of(_: Any, p: Any) -> Any:
-    return numba.int64(p), lambda context, builder, signature, given: builder.ptrtoint(
-        given[0], I64
-    )
-
-
 @emitted
-def _access(
-    builder: ir.IRBuilder, shared: int, integers: Value, place: Value, *new: Value
-) -> Value:
+def _access(builder: ir.IRBuilder, shared: int, first: Value, place: Value, *new: Value) -> Value:
     """Read an integer, or write one. Who sees a `shared` one sees its writer's earlier work."""
-    pointer = builder.gep(builder.inttoptr(integers, I64.as_pointer()), [place])
-    if new:
+    pointer = builder.gep(builder.inttoptr(first, I64.as_pointer()), [place])
+    if not new:
+        return builder.load_atomic(pointer, "acquire", 8) if shared else builder.load(pointer)
+    if shared:
         builder.store_atomic(new[0], pointer, "release", 8)
-        return None
-    return builder.load_atomic(pointer, "acquire", 8) if shared else builder.load(pointer)
+    else:
+        builder.store(new[0], pointer)
+    return None
 
 
 @helper
-def item(p: Plan, place: int) -> int:
-    """An entry of one of the plan's lists."""
-    return _access(0, (_address_of(p), place))
+def item(integers: int, place: int) -> int:
+    return _access(0, (integers, place))
 
 
 @helper
-def _start(p: Plan, t: int) -> int:
-    return _access(0, (p.starts, t))
-
-
-class Weights(NamedTuple):
-    """A weight matrix, and the place where this thread lays out its rows of it in panels."""
-
-    source: int
-    size: int  # of a row
-    first_slot: int  # the one that its first gate feeds, or −1 for the projection
-    rows: int  # this thread's: its units of each gate in turn
-    panels: int
-    held: int  # how many rows fit there at a time
-
-
-class Share(NamedTuple):
-    thread: int
-    scratch: int
-    first_sequence: int
-    sequences: int
-    first_unit: int
-    units: int
-    width: int  # `units`, padded to whole vectors
+def count(rows: int) -> int:
+    """The length of a list that `Tables` made."""
+    return _access(0, (rows, -1))
 
 
 @helper
-def roles(p: Plan) -> tuple[int, int]:
-    """The range of thread numbers whose work this thread does: its own, none, or if alone, all.
-
-    Threads that wait for a missing one would hang, so if OpenMP starts too few, none works.
-    """
-    needed = p.groups * p.slices
-    if p.alone:
-        return 0, needed
-    thread = call(1, (p.thread_number,))
-    return (thread, thread + 1) if thread < needed <= call(1, (p.thread_count,)) else (0, 0)
-
-
-@helper
-def share(p: Plan, thread: int) -> Share:
-    group, first_unit = thread // p.slices, thread % p.slices * p.slice_width
-    first, units = item(p, p.bounds + group), min(p.slice_width, p.hidden - first_unit)
-    scratch, sequences = p.scratch + thread * p.scratch_size, item(p, p.bounds + group + 1) - first
-    return Share(thread, scratch, first, sequences, first_unit, units, whole(p, units))
+def share(p: Record, c: Record, thread: int) -> Share:
+    group = thread // p.team.slices
+    first, end = item(c.bounds, group), item(c.bounds, group + 1)
+    scratch = c.scratch + thread * p.scratch.size
+    bases = c.threads + 8 * (thread * THREAD_INTEGERS + BASES_AT)
+    _access(0, (bases, STEP, scratch + p.scratch.step))
+    _access(0, (bases, FIXED, scratch + p.scratch.fixed))
+    _access(0, (bases, SUMS, scratch + p.scratch.sums))
+    return Share(thread, group, thread % p.team.slices, scratch, bases, first, end - first)
 
 
 @helper
-def whole(p: Plan, columns: int) -> int:
-    return (columns + p.lanes - 1) & -p.lanes
-
-
-@helper
-def running(p: Plan, own: Share, t: int) -> int:
+def running(c: Record, own: Share, t: int) -> int:
     """How many of this thread's sequences have a step t. Step −1 is the initial states."""
-    if not 0 <= t < p.steps:
+    if not 0 <= t < c.steps:
         return own.sequences if t < 0 else 0
-    return max(0, min(own.sequences, _start(p, t + 1) - _start(p, t) - own.first_sequence))
+    in_step = item(c.starts, t + 1) - item(c.starts, t)
+    return max(0, min(own.sequences, in_step - own.first_sequence))
 
 
 @helper
-def first_row(p: Plan, own: Share, t: int) -> int:
-    return _start(p, t) + own.first_sequence
+def move_to(p: Record, c: Record, own: Share, chunk: Chunk, t: int, row: int) -> None:
+    """Point the areas at step t, which starts at that row of the chunk."""
+    record_size = item(p.strides, RECORD)
+    record = chunk.record + row * record_size
+    carried, turn = own.scratch + p.scratch.carried, p.team.sequences * item(p.strides, INCOMING)
+    _access(0, (own.bases, PREVIOUS, record - running(c, own, t - 1) * record_size))
+    _access(0, (own.bases, RECORD, record))
+    # Without a backward pass, what would be kept for it goes where nothing reads it.
+    _access(0, (own.bases, KEPT, record if p.keeps else own.scratch + p.scratch.gathered))
+    _access(0, (own.bases, STEPS, own.scratch + p.scratch.steps + row * item(p.strides, STEPS)))
+    _access(0, (own.bases, INCOMING, carried + (t & 1) * turn))
+    _access(0, (own.bases, OUTGOING, carried + (1 - (t & 1)) * turn))
 
 
 @helper
-def records(p: Plan, own: Share) -> tuple[int, int]:
-    """Where this group's records start and end: its initial states, then step after step.
-
-    Groups lie apart, since cores that write near each other keep taking away each other's lines.
-    """
-    if not p.keep:
-        start = p.records + own.thread // p.slices * 2 * p.chunk * p.record
-        return start, start + 2 * p.chunk * p.record
-    before, rows = own.first_sequence, own.sequences
-    for t in range(p.steps):
-        before += min(own.first_sequence, _start(p, t + 1) - _start(p, t))
-        rows += running(p, own, t)
-    return p.records + before * p.record, p.records + (before + rows) * p.record
+def at(p: Record, own: Share, place: Record) -> Matrix:
+    """A place's rows at the current step. A missing place has the address 0."""
+    if place.area < 0:
+        return 0, 0
+    return item(own.bases, place.area) + place.offset, item(p.strides, place.area)
 
 
 @helper
-def report(p: Plan, own: Share, t: int, states: Matrix) -> None:
-    """For `trace`, copy out step t's states, or their gradients."""
-    for state in range(p.states if item(p, p.traced) else 0):
-        at, columns, size = state_columns(p, own, state)
-        to = item(p, p.traced + state) + first_row(p, own, t) * size + own.first_unit
-        copy(p, (to, size), (states[0] + at, states[1]), running(p, own, t), columns, False)
+def rows_of(c: Record, own: Share, array: int, first_row: int) -> Matrix:
+    """This thread's rows of one of the caller's arrays."""
+    stride = item(c.strides, array)
+    return item(c.addresses, array) + (first_row + own.first_sequence) * stride, stride
 
 
 @helper
-def state_columns(p: Plan, own: Share, state: int) -> tuple[int, int, int]:
-    """Where a record has this thread's columns of a state, how many, and the state's size."""
-    if state == 0 and p.W_hr:
-        return p.h_at, p.h_size, p.h_size
-    return state * p.field + own.first_unit, own.units, p.hidden
+def whole(p: Record, columns: int) -> int:
+    return (columns + p.sizes.lanes - 1) & -p.sizes.lanes
 
 
 @helper
-def weights(p: Plan, own: Share) -> tuple[Weights, Weights, Weights]:
-    """W_ih, W_hh and W_hr."""
-    rows, projected = p.gates * own.units, p.h_size if p.W_hr else 0
-    return (
-        Weights(p.W_ih, p.inputs, numba.int64(0), rows, own.scratch + p.W_ih_at, p.ih_held),
-        Weights(p.W_hh, p.h_size, p.separate, rows, own.scratch, p.hh_held),
-        Weights(p.W_hr, p.hidden, numba.int64(-1), projected, own.scratch + p.W_hr_at, projected),
-    )
+def copy(p: Record, to: Matrix, source: Matrix, rows: int, columns: int, add: bool) -> None:
+    call(0, (p.functions.copy, *to, *source, rows, columns, columns, add))
 
 
 @helper
-def stretch(p: Plan, own: Share, W: Weights, row: int) -> tuple[int, int]:
-    """Which row of W this thread's `row` is, and how many more follow it there without a gap."""
-    if W.first_slot < 0:
-        return row, W.rows - row
-    gate, unit = divmod(row, own.units)
-    return gate_row(p, own, W.first_slot + gate) + unit, own.units - unit
+def pad(p: Record, to: Matrix, source: Matrix, rows: int, columns: int, width: int) -> None:
+    """Copy, and fill up to `width` with zeros."""
+    call(0, (p.functions.copy, *to, *source, rows, columns, width, 0))
 
 
 @helper
-def gate_row(p: Plan, own: Share, slot: int) -> int:
-    """This thread's first row of the weights that feed a slot."""
-    return item(p, p.slot_gates + slot) * p.hidden + own.first_unit
-
-
-@helper
-def _signal(p: Plan, thread: int, kind: int) -> int:
+def signal(c: Record, thread: int, kind: int) -> int:
     """Count one more event of this kind, for the other threads to see."""
-    place = p.signals + thread * SIGNAL_GAP + kind
-    _access(1, (_address_of(p), place, item(p, place) + 1))
-    return item(p, place)
+    place = thread * THREAD_INTEGERS + kind
+    _access(1, (c.threads, place, item(c.threads, place) + 1))
+    return item(c.threads, place)
 
 
 @helper
-def _wait(p: Plan, first: int, count: int, kind: int, events: int) -> None:
-    for thread in range(first, first + count):
+def wait(p: Record, c: Record, first: int, threads: int, kind: int, events: int) -> None:
+    for thread in range(first, first + threads):
         spins = 0
-        while _access(1, (_address_of(p), p.signals + thread * SIGNAL_GAP + kind)) < events:
+        while _access(1, (c.threads, thread * THREAD_INTEGERS + kind)) < events:
             spins += 1
             if spins > SPINS:
-                call(1, (p.yield_core,))
+                call(1, (p.functions.yield_core,))
 
 
 @helper
-def meet_group(p: Plan, own: Share) -> None:
-    if p.slices > 1:
-        _wait(p, own.thread - own.thread % p.slices, p.slices, MET, _signal(p, own.thread, MET))
-
-
-@helper
-def finish(p: Plan, thread: int) -> None:
-    """The caller, too, sees from this signal that the work was done."""
-    _signal(p, thread, FINISHED)
-
-
-@helper
-def wait_for_all(p: Plan) -> None:
-    _wait(p, 0, p.groups * p.slices, FINISHED, 1)
+def meet_group(p: Record, c: Record, own: Share) -> None:
+    if p.team.slices > 1:
+        wait(p, c, own.thread - own.slice, p.team.slices, MET, signal(c, own.thread, MET))
 
 
 @emitted
@@ -228,26 +169,8 @@ def _fetch_line(builder: ir.IRBuilder, _: int, byte: Value) -> None:
 
 
 @helper
-def fetch(p: Plan, address: int, count: int) -> None:
+def fetch(p: Record, address: int, elements: int) -> None:
     """Start loading a short stretch. The processor foresees long ones itself."""
-    start = address * p.itemsize
-    for byte in range(start, start + min(count * p.itemsize, MOST_FETCHED), CACHE_LINE):
+    start = address * p.sizes.itemsize
+    for byte in range(start, start + min(elements * p.sizes.itemsize, MOST_FETCHED), CACHE_LINE):
         _fetch_line(0, (byte,))
-
-
-@helper
-def copy(p: Plan, to: Matrix, source: Matrix, rows: int, columns: int, add: bool) -> None:
-    call(0, (p.copy, *to, *source, rows, columns, columns, add))
-
-
-@helper
-def pad(p: Plan, to: Matrix, source: Matrix, rows: int, columns: int, width: int) -> None:
-    """Copy, and fill up to `width` with zeros."""
-    call(0, (p.copy, *to, *source, rows, columns, width, 0))
-
-
-@helper
-def load_per_unit(p: Plan, own: Share, to: int) -> None:
-    for place in range(p.parameters):
-        source = item(p, p.per_unit + place) + own.first_unit
-        pad(p, (to + place * own.units, 0), (source, 0), 1, own.units, own.width)

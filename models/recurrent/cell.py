@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from handgrad.compiler.steps import equal_steps
+from handgrad.models.recurrent.driver import refuse_tracing
 from handgrad.models.recurrent.module import RecurrentModule, State
 
 
@@ -35,7 +36,7 @@ class RecurrentCell(RecurrentModule, nn.RNNCellBase):
     def forward(self, input: Tensor, hx: State | None = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(RecurrentCell.forward)(self, input, hx)
-        self.refuse_tracing(input)
+        refuse_tracing(self, input)
         given = hx if isinstance(hx, tuple | list) else (hx,)
         for tensor in (input, *given):
             if tensor is not None and tensor.dim() not in (1, 2):

@@ -90,12 +90,6 @@ class Equations:
         given = (*self.incoming, *self.parameters)
         return tuple(name for name in self.backward_arguments if name not in given)
 
-    @cached_property
-    def stored(self) -> tuple[str, ...]:
-        """What a compiled step writes out: the new states, and then the rest of `remembered`."""
-        states = (*self.states, *self.previous)
-        return *self.states, *(name for name in self.remembered if name not in states)
-
     def forward(self, known: Mapping[str, Any]) -> dict[str, Any]:
         """Call `step`, and name its results."""
         results = self.step(*[known[name] for name in self.arguments])

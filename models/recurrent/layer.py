@@ -1,4 +1,4 @@
-"""The driver: torch.nn's recurrent interface (layers, directions, packing) for any cell."""
+"""torch.nn's recurrent interface, for any `Equations`."""
 
 import warnings
 from numbers import Real
@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from handgrad.compiler.steps import Steps, equal_steps
 from handgrad.errors import UserError, require_positive
 from handgrad.models.layers.dropout import DROPOUT
+from handgrad.models.recurrent.driver import Rows, through_layers
 from handgrad.models.recurrent.engines.bridge import autocasting
 from handgrad.models.recurrent.module import WEIGHTS, RecurrentModule, State
 from handgrad.private_apis.torch_modules import list_recurrent_weights
@@ -82,76 +83,29 @@ class RecurrentLayer(RecurrentModule, nn.RNNBase):
     def forward(self, input: Tensor | PackedSequence, hx: State | None = None) -> tuple[Any, Any]:
         if torch.compiler.is_dynamo_compiling():  # stay out of the graph, as torch.nn's layers do
             return torch.compiler.disable(RecurrentLayer.forward)(self, input, hx)
-        self.refuse_tracing(input.data if isinstance(input, PackedSequence) else input)
         if isinstance(input, PackedSequence):
-            output, final = self._packed(input, hx)
-        elif input.dim() == 3:
-            output, final = self._batched(input, hx)
-        elif input.dim() == 2:
-            output, final = self._unbatched(input, hx)
-        else:
+            if input.data.dim() != 2:
+                raise RuntimeError(f"{self.class_name}: expected 2-D packed data, got {input.data.dim()}-D")
+        elif input.dim() not in (2, 3):
             raise ValueError(f"{self.class_name}: expected 2-D or 3-D input, got {input.dim()}-D")
-        return output, final[0] if len(final) == 1 else tuple(final)
+        rows = Rows.of(self, input, self.batch_first, is_batched=isinstance(input, PackedSequence) or input.dim() == 3)
+        initial = None
+        if hx is not None:  # each is (layers · directions, batch, size)
+            batch = (rows.steps.batch,) if rows.is_batched else ()
+            given = self.check_state(hx, (len(self.suffixes), *batch))
+            initial = [rows.state_in(state, axis=1) for state in given]
+        self._check_rows(rows.x)
 
-    def _initial(self, hx: State | None, *batch: int) -> tuple[Tensor, ...] | None:
-        return None if hx is None else self.check_state(hx, (len(self.suffixes), *batch))
+        def run(place: int, x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+            start = None if initial is None else [state[place] for state in initial]
+            return self.run(self.suffixes[place], x, rows.steps, start)
 
-    def _batched(self, input: Tensor, hx: State | None) -> tuple[Any, list[Tensor]]:
-        x = input.transpose(0, 1) if self.batch_first else input  # (time, batch, features)
-        time, batch, _ = x.shape
-        rows, final = self._stack(
-            x.flatten(0, 1), equal_steps(time, batch), self._initial(hx, batch)
+        dropout = self.dropout if self.training else 0
+        output, finals = through_layers(
+            run, rows, self.num_layers, self.bidirectional, dropout, self.engine
         )
-        output = rows.reshape(time, batch, rows.shape[1])
-        return output.transpose(0, 1) if self.batch_first else output, final
-
-    def _unbatched(self, input: Tensor, hx: State | None) -> tuple[Any, list[Tensor]]:
-        initial = self._initial(hx)
-        if initial is not None:
-            initial = tuple(state.unsqueeze(1) for state in initial)
-        output, final = self._stack(input, equal_steps(len(input), 1), initial)
-        return output, [state.squeeze(1) for state in final]
-
-    def _packed(self, input: PackedSequence, hx: State | None) -> tuple[Any, list[Tensor]]:
-        """The rows are sorted by length, but hx and the final states keep the caller's order."""
-        rows, batch_sizes, sort, unsort = input
-        sizes = batch_sizes.numpy()
-        if rows.dim() != 2 or sizes.sum() != len(rows) or (np.diff(sizes, append=0) > 0).any():
-            raise RuntimeError(
-                f"{self.class_name}: expected packed data of shape ({sizes.sum()}, features) and "
-                f"batch sizes that never grow, got shape {tuple(rows.shape)}"
-            )
-        initial = self._initial(hx, int(sizes[0]))
-        if initial and sort is not None:
-            initial = tuple(state.index_select(1, sort) for state in initial)
-        rows, final = self._stack(rows, Steps(sizes, unsort), initial)
-        if unsort is not None:
-            final = [state.index_select(1, unsort) for state in final]
-        return PackedSequence(rows, batch_sizes, sort, unsort), final
-
-    def _stack(
-        self,
-        x: Tensor,
-        steps: Steps,
-        initial: tuple[Tensor, ...] | None,
-    ) -> tuple[Tensor, list[Tensor]]:
-        """Every layer and direction, over rows x. States are (layers · directions, batch, ·)."""
-        self._check_rows(x)
-        directions = 2 if self.bidirectional else 1
-        finals = []
-        for layer in range(self.num_layers):
-            if layer > 0 and self.training and self.dropout:
-                x = DROPOUT(self.engine, x, self.dropout)
-            outputs = []
-            for direction in range(directions):
-                place = layer * directions + direction
-                start = None if initial is None else [state[place] for state in initial]
-                rows = steps.reverse(x) if direction else x
-                h, final = self.run(self.suffixes[place], rows, steps, start)
-                outputs.append(steps.reverse(h) if direction else h)
-                finals.append(final)
-            x = torch.cat(outputs, dim=1) if self.bidirectional else outputs[0]
-        return x, [torch.stack(state) for state in zip(*finals, strict=True)]
+        final = [rows.state_out(torch.stack(state), axis=1) for state in zip(*finals, strict=True)]
+        return rows.output(output), final[0] if len(final) == 1 else tuple(final)
 
     def _check_rows(self, x: Tensor) -> None:
         dtype = self.weight_ih_l0.dtype

@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from handgrad.compiler.request import Operands
+from handgrad.models.recurrent.engines.call import Operands
 from handgrad.compiler.steps import Steps
 from handgrad.errors import require_positive, unknown
-from handgrad.models.recurrent import engines, recording
+from handgrad.models.recurrent import engines
+from handgrad.models.recurrent.recording import LISTENERS, EquationsRecording
 from handgrad.models.recurrent.equations import Equations
 
 State = Tensor | tuple[Tensor, ...]
@@ -116,14 +117,6 @@ class RecurrentModule(nn.Module):
                 f"{self.class_name}: expected {self.input_size} input features, got {x.shape[-1]}"
             )
 
-    def refuse_tracing(self, x: Tensor) -> None:
-        """A tracer would note this call's sizes as constants, and answer wrongly for others."""
-        if torch.jit.is_tracing() or torch.SymInt in map(type, x.shape):
-            raise RuntimeError(
-                f"{self.class_name} cannot be traced or exported for inputs of other sizes: "
-                "use handgrad.models.revert(model) first, which gives torch.nn's layers"
-            )
-
     def check_state(self, hx: State, leading: tuple[int, ...]) -> tuple[Tensor, ...]:
         """The given states as a tuple, once each has the shape (*leading, its size)."""
         names = self.equations.states
@@ -152,7 +145,7 @@ class RecurrentModule(nn.Module):
             initial = [x.new_zeros(steps.batch, size) for size in self.state_sizes]
         per_unit = tuple(getattr(self, name + suffix) for name in self.equations.parameters)
         operands = Operands(x, *self.weights(suffix), per_unit, tuple(initial))  # type: ignore[call-arg]
-        recorder = recording.recorder(self, suffix, self.equations, steps)
+        recorder = EquationsRecording(self, suffix, steps, self.equations) if self in LISTENERS else None
         used, output, final = engines.run(self.engine, self.equations, steps, operands, recorder)
         if used != self.engine_used:
             self.engine_used = used

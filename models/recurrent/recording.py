@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from handgrad.compiler.request import Operands
+from handgrad.models.recurrent.engines.call import Operands
 from handgrad.compiler.steps import Steps
 from handgrad.models.recurrent.engines.guard import own_graph
 from handgrad.models.recurrent.equations import Equations
@@ -18,22 +18,13 @@ LISTENERS: dict[nn.Module, list[Listener]] = {}
 """For each module being traced, who wants its recordings. They get the weights' suffix too."""
 
 
-def recorder(
-    module: nn.Module, suffix: str, equations: Equations, steps: Steps
-) -> "Recording | None":
-    if module not in LISTENERS:
-        return None
-    return Recording(equations, steps, suffix, list(LISTENERS[module]))
-
-
 class Recording:
     """One direction of one layer, in one call. Tensors come out as (time, batch, size)."""
 
-    def __init__(
-        self, equations: Equations, steps: Steps, suffix: str, listeners: list[Listener]
-    ) -> None:
-        self._equations, self._states, self.steps = equations, equations.states, steps
-        self._suffix, self._listeners = suffix, listeners
+    def __init__(self, module: nn.Module, suffix: str, steps: Steps) -> None:
+        self.steps, self._suffix, self._listeners = steps, suffix, list(LISTENERS[module])
+        self.states: Sequence[str] = ()  # which of the values are states, and which are gates
+        self.gates: Sequence[str] = ()
         self._pass = NO_BACKWARD_PASS  # the backward pass that the gradients are from
         self._totals: dict[tuple[str, int], Tensor] = {}  # by state and step
         self._incoming: list[Tensor] = []
@@ -44,7 +35,7 @@ class Recording:
             name: torch.cat([step[name].detach() for step in values]) for name in values[0]
         }
         for t, step in enumerate(values):
-            for name in self._states:
+            for name in self.states:
                 if step[name].requires_grad:
                     step[name].register_hook(partial(self._receive, name, t))
         self._start()
@@ -53,25 +44,6 @@ class Recording:
         self._notice_backward()
         if total is not None:
             self._totals[name, t] = total.detach()
-
-    def forward(self, operands: Operands, states: Sequence[Tensor]) -> None:
-        """Given every previous state, one call of `step` on all rows recovers the gates."""
-        equations = self._equations
-        with own_graph():
-            x, W_ih, W_hh, b_ih, b_hh, W_hr, per_unit, initial = operands.map(_copy)
-            previous = list(map(self.steps.previous, map(_copy, states), initial))
-            ax = linear(x, W_ih, b_ih).requires_grad_()
-            known = equations.split_gates(ax, linear(previous[0], W_hh, b_hh))
-            known.update(zip(equations.previous, previous, strict=True))
-            known.update(zip(equations.parameters, per_unit, strict=True))
-            self._values = equations.forward(known)
-            if W_hr is not None:
-                self._values["h"] = linear(self._values["h"], W_hr)
-        self._start()
-
-    def backward(self, incoming: Sequence[Tensor]) -> None:
-        self._notice_backward()
-        self._incoming = [gradient.detach() for gradient in incoming]
 
     def _start(self) -> None:
         # Activation checkpointing repeats a call during backward. That counts only if it is the
@@ -94,21 +66,48 @@ class Recording:
     def grads(self) -> dict[str, Tensor]:
         if self._pass == NO_BACKWARD_PASS:
             return {}
-        states = [self._values[name] for name in self._states]
+        states = [self._values[name] for name in self.states]
         if self._incoming:  # add the paths inside a step, such as from c to h
             totals = torch.autograd.grad(states, states, self._incoming, retain_graph=True)
         else:
             totals = tuple(map(torch.zeros_like, states))
-            pieces = dict(zip(self._states, map(self.steps.split, totals), strict=True))
+            pieces = dict(zip(self.states, map(self.steps.split, totals), strict=True))
             for (name, t), total in self._totals.items():
                 pieces[name][t].copy_(total)
-        return dict(zip(self._states, map(self._arrange, totals), strict=True))
+        return dict(zip(self.states, map(self._arrange, totals), strict=True))
 
     def _arrange(self, rows: Tensor) -> Tensor:
         rows = rows.detach()
         return self.steps.pad(
             self.steps.reverse(rows) if self._suffix.endswith("reverse") else rows
         )
+
+
+class EquationsRecording(Recording):
+    """A hand-derived engine reports only the states, and the gradients that reach them."""
+
+    def __init__(self, module: nn.Module, suffix: str, steps: Steps, equations: Equations) -> None:
+        super().__init__(module, suffix, steps)
+        self._equations, self.states, self.gates = equations, equations.states, equations.gates
+
+    def forward(self, operands: Operands, states: Sequence[Tensor]) -> None:
+        """Given every previous state, one call of `step` on all rows recovers the gates."""
+        equations = self._equations
+        with own_graph():
+            x, W_ih, W_hh, b_ih, b_hh, W_hr, per_unit, initial = operands.map(_copy)
+            previous = list(map(self.steps.previous, map(_copy, states), initial))
+            ax = linear(x, W_ih, b_ih).requires_grad_()
+            known = equations.split_gates(ax, linear(previous[0], W_hh, b_hh))
+            known.update(zip(equations.previous, previous, strict=True))
+            known.update(zip(equations.parameters, per_unit, strict=True))
+            self._values = equations.forward(known)
+            if W_hr is not None:
+                self._values["h"] = linear(self._values["h"], W_hr)
+        self._start()
+
+    def backward(self, incoming: Sequence[Tensor]) -> None:
+        self._notice_backward()
+        self._incoming = [gradient.detach() for gradient in incoming]
 
 
 def _copy(tensor: Tensor) -> Tensor:

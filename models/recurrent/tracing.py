@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from handgrad.errors import UserError
 from handgrad.models.recurrent.module import RecurrentModule
+from handgrad.models.recurrent.plain import Recurrent
 from handgrad.models.recurrent.recording import LISTENERS, Recording
 
 
@@ -23,8 +24,16 @@ class Trace:
 
     @property
     def values(self) -> dict[str, Tensor]:
-        """Everything that `step` returns: for an LSTM, i, f, g, o, c and h."""
+        """Everything that `step` returns: for an LSTM, i, f, g, o, c and h.
+
+        For a cell in `Recurrent`, they are the variables of its `forward`.
+        """
         return _along_time([call.values() for call in self.calls])
+
+    @property
+    def gates(self) -> tuple[str, ...]:
+        """Which of the values are gates."""
+        return tuple(self.calls[0].gates)
 
     @property
     def grads(self) -> dict[str, Tensor]:
@@ -73,7 +82,7 @@ def trace(model: nn.Module) -> Iterator[dict[str, Trace]]:
     listeners = {
         module: partial(receive, name)
         for name, module in model.named_modules()
-        if isinstance(module, RecurrentModule)
+        if isinstance(module, RecurrentModule | Recurrent)
     }
     if not listeners:
         raise UserError("the model has no handgrad recurrent layer to trace: try convert(model)")

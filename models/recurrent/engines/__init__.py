@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from handgrad.compiler.request import Operands
 from handgrad.compiler.steps import Steps
 from handgrad.models.recurrent.engines import bridge
-from handgrad.models.recurrent.engines.call import Call, GraphRecorder
+from handgrad.models.recurrent.engines.call import Call, Operands, Recorder
 from handgrad.models.recurrent.engines.choice import ENGINES, available, choose
 from handgrad.models.recurrent.equations import Equations
 
@@ -18,7 +17,7 @@ def run(
     equations: Equations,
     steps: Steps,
     operands: Operands,
-    recorder: GraphRecorder | None,
+    recorder: Recorder | None,
 ) -> tuple[str, Tensor, tuple[Tensor, ...]]:
     """The name of the engine that ran, h for every row, and the final states."""
     device, dtype = operands.W_hh.device, operands.W_hh.dtype

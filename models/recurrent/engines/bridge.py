@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from handgrad.compiler.request import Operands, Outcome, or_zeros
 from handgrad.models.hand_derived import (
     HandDerived,
     Kept,
     backward_needs_autograd,
     double_backward_error,
+    gradients_by_autograd,
 )
-from handgrad.models.recurrent.engines.call import Call, Engine
+from handgrad.models.recurrent.engines.call import Call, Engine, Operands, Outcome, or_zeros
 from handgrad.models.recurrent.engines.guard import examine
 from handgrad.models.recurrent.engines.loop import by_autograd
 
@@ -54,13 +54,19 @@ class ThroughTime(NamedTuple):
                 if call.engine != "auto":
                     raise double_backward_error(call.engine)
                 _require_same_cell(call)
-                return _run_again(call, operands, needed, *or_zeros(operands, d_output, d_final))
+                d_output, d_last = or_zeros(operands, d_output, d_final)
+                return gradients_by_autograd(self._again, operands.flat(), [d_output, *d_last], needed)
             if call.programs is None:  # the manual engine is about to call step_backward
                 _require_same_cell(call)
             gradients = self.engine.backward(
                 call, operands, saved[input_count:], d_output, d_final, x_needs_gradient=needed[0]
             )
         return gradients.flat()
+
+    def _again(self, inputs: Sequence[Any]) -> list[Tensor]:
+        operands = Operands.from_flat(inputs, len(self.call.equations.states))
+        output, final, _ = by_autograd(self.call, operands)
+        return [output, *final]
 
 
 def _require_same_cell(call: Call) -> None:
@@ -69,27 +75,6 @@ def _require_same_cell(call: Call) -> None:
             "something that the cell reads changed between the forward and the backward "
             "pass: change it after backward(), or use engine='autograd'"
         )
-
-
-def _run_again(
-    call: Call,
-    operands: Operands,
-    needed: Sequence[bool],
-    d_output: Tensor,
-    d_final: tuple[Tensor, ...],
-) -> list[Tensor | None]:
-    """Run the steps again, this time where autograd sees them, and let it find the gradients."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # With a view for each operand, two that share one weight get a gradient each.
-        operands = operands.map(lambda tensor: tensor.view_as(tensor))
-        output, final, _ = by_autograd(call, operands)
-    wanted = [tensor for tensor, need in zip(operands.flat(), needed, strict=True) if need]
-    gradients = torch.autograd.grad(
-        [output, *final], wanted, [d_output, *d_final], create_graph=create_graph, allow_unused=True
-    )
-    remaining = iter(gradients)
-    return [next(remaining) if need else None for need in needed]
 
 
 def autocasting(device: torch.device) -> bool:

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from handgrad.compiler.program import Programs
-from handgrad.compiler.request import Operands
+from handgrad.compiler.back_ends import unsupported
 from handgrad.errors import UserError, unknown
 from handgrad.models.hand_derived import refuse_transforms, under_transform
 from handgrad.models.recurrent.engines import compiled, manual
-from handgrad.models.recurrent.engines.call import Engine
+from handgrad.models.recurrent.engines.call import Engine, Operands, Programs
 from handgrad.models.recurrent.engines.guard import Verdict, examine
 from handgrad.models.recurrent.equations import Equations
 
@@ -48,18 +47,19 @@ def choose(asked: str, equations: Equations, operands: Operands, steps: int) -> 
         if obstacle:
             raise UserError(f"engine={asked!r} cannot run, as {obstacle}. Use engine='autograd'")
         if asked == "manual":
+            if equations.step_backward is None:
+                raise UserError("engine='manual' cannot run, as the cell has no step_backward")
             return by_hand
         if obstacle := _not_compilable(verdict, x.device, operands):
-            raise UserError(f"engine='compiled' cannot run {obstacle}. Use engine='manual'")
+            raise UserError(f"engine='compiled' cannot run {obstacle}. Use engine='auto'")
     elif obstacle:
         if verdict.stale:
             warnings.warn(f"{obstacle}. Using engine='autograd' instead", stacklevel=1)
         return AUTOGRAD
     elif x.device.type not in COMPILED_BY_DEFAULT or _not_compilable(verdict, x.device, operands):
-        return by_hand if steps > 1 else AUTOGRAD
+        return by_hand if steps > 1 and equations.step_backward else AUTOGRAD
     assert isinstance(verdict.programs, Programs)
-    # No rows means no arithmetic, so there is nothing to compile.
-    engine = compiled if x.shape[0] else manual
+    engine = compiled if x.shape[0] else None  # without rows, there is nothing to compile
     return Choice("compiled", engine, verdict.programs, verdict.version)
 
 
@@ -68,25 +68,21 @@ def available(equations: Equations, device: torch.device) -> list[str]:
     verdict = examine(equations)
     if verdict.needs_autograd:
         return ["autograd"]
-    return ["autograd", "manual", *([] if _not_compilable(verdict, device) else ["compiled"])]
+    names = ["autograd"]
+    if equations.step_backward is not None:
+        names.append("manual")
+    if not _not_compilable(verdict, device):
+        names.append("compiled")
+    return names
 
 
 def _not_compilable(
     verdict: Verdict, device: torch.device, operands: Operands | None = None
 ) -> str | None:
     if isinstance(verdict.programs, str):
-        return f"a cell that uses {verdict.programs}"
-    if device.type not in ("cpu", "cuda"):
-        return f"on device {device}"
-    if device.type == "cuda" and not _has_triton():
-        return "on CUDA without Triton"
-    if operands and device.type == "cuda" and operands.W_hh.dtype == torch.float64:
-        return "in float64 on CUDA"
+        return f"a cell that {verdict.programs}"
+    if where := unsupported(device, operands.W_hh.dtype if operands else torch.float32):
+        return where
     if operands and not {type(operands.x), type(operands.W_hh)} <= {Tensor, nn.Parameter}:
         return "on a subclass of Tensor"
     return None
-
-
-@cache
-def _has_triton() -> bool:
-    return find_spec("triton") is not None

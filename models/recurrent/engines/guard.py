@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from handgrad.compiler.program import Program, Programs
 from handgrad.errors import UserError
-from handgrad.models.recurrent.engines.compiled import programs, record
+from handgrad.models.recurrent.engines.call import Programs
+from handgrad.models.recurrent.engines.compiled import record
 from handgrad.models.recurrent.engines.self_contained import identity
 from handgrad.models.recurrent.equations import Equations
 
@@ -36,9 +36,8 @@ def own_graph() -> Iterator[None]:
 
 def examine(equations: Equations) -> Verdict:
     """Called at every call of a layer, since anything that the cell reads may have changed."""
-    if equations.step_backward is None:
-        return Verdict(needs_autograd="the cell has no step_backward")
-    step, step_backward = identity(equations.step), identity(equations.step_backward)
+    step = identity(equations.step)
+    step_backward = identity(equations.step_backward) if equations.step_backward else ()
     if step is not None and step_backward is not None:
         return _examine_self_contained(equations, step, step_backward)
     return _examine(equations, *_version(equations))
@@ -50,7 +49,7 @@ def _examine_self_contained(equations: Equations, *identities: Hashable) -> Verd
     return _examine(equations, *_version(equations))
 
 
-def _version(equations: Equations) -> tuple[tuple[Program, Program] | str, Hashable]:
+def _version(equations: Equations) -> tuple[Programs | str, Hashable]:
     """What the two functions compute now: their programs, or else their results on a sample."""
     recorded = record(equations)
     return recorded, _sample_results(equations) if isinstance(recorded, str) else None
@@ -59,17 +58,15 @@ def _version(equations: Equations) -> tuple[tuple[Program, Program] | str, Hasha
 @lru_cache(maxsize=256)
 @own_graph()
 def _examine(
-    equations: Equations, recorded: tuple[Program, Program] | str, sample: Hashable
+    equations: Equations, recorded: Programs | str, sample: Hashable
 ) -> Verdict:
     arguments = _made_up(equations.arguments, tuple(equations.parameters))
     incoming = _made_up(equations.incoming, ())
     with torch.random.fork_rng(devices=[]):  # step itself may draw random numbers
         if reason := _not_element_wise(equations, arguments):
             return Verdict(needs_autograd=reason)
-        stale = _disagreement(equations, arguments, incoming)
-    if isinstance(recorded, str):
-        return Verdict(None, stale, recorded, (recorded, sample))
-    return Verdict(None, stale, programs(equations, *recorded), (recorded, sample))
+        stale = _disagreement(equations, arguments, incoming) if equations.step_backward else None
+    return Verdict(None, stale, recorded, (recorded, sample))
 
 
 def _made_up(names: tuple[str, ...], per_unit: tuple[str, ...]) -> dict[str, Tensor]:
@@ -97,7 +94,9 @@ def _sample_results(equations: Equations) -> Hashable:
         torch.default_generator.manual_seed(0)
         try:
             values = equations.forward(known)
-            results = [*values.values(), *equations.backward(known | values).values()]
+            results = list(values.values())
+            if equations.step_backward is not None:
+                results += equations.backward(known | values).values()
             return tuple((x.requires_grad, x.numpy(force=True).tobytes()) for x in results)
         except Exception as error:  # `_examine` meets it again, and knows what it means
             return repr(error)

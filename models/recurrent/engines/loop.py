@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from handgrad.compiler.request import Operands, Outcome
-from handgrad.models.recurrent.engines.call import Call
+from handgrad.models.recurrent.engines.call import Call, Operands, Outcome
 
 
 def unroll(

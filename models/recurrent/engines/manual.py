@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from handgrad.compiler.request import Operands, Outcome, or_zeros, summed_over_time
-from handgrad.models.recurrent.engines.call import Call
+from handgrad.models.recurrent.engines.call import Call, Operands, Outcome, or_zeros
 from handgrad.models.recurrent.engines.loop import joined, running, unroll, updated
 
 
@@ -70,6 +69,30 @@ def backward(
     if call.recorder:
         call.recorder.backward(incoming)
     projection = None if W_hr is None else (incoming[0], values["h"])
-    return summed_over_time(
+    return _summed_over_time(
         operands, dax, dah, values["h_prev"], projection, d_per_unit, d_state, x_needs_gradient
+    )
+
+
+def _summed_over_time(
+    operands: Operands,
+    dax: Tensor,
+    dah: Tensor,
+    h_prev: Tensor,
+    projection: tuple[Tensor, Tensor] | None,  # the projected h's gradient, and h before it
+    d_per_unit: Sequence[Tensor],
+    d_initial: Sequence[Tensor],
+    x_needs_gradient: bool,
+) -> Operands:
+    """Every step used the same weights, so their gradients are sums over all rows."""
+    x, W_ih, _, b_ih, *_ = operands
+    return Operands(
+        x=dax @ W_ih if x_needs_gradient else x,
+        W_ih=dax.T @ x,
+        W_hh=dah.T @ h_prev,
+        b_ih=None if b_ih is None else dax.sum(0),
+        b_hh=None if b_ih is None else dah.sum(0),
+        W_hr=None if projection is None else projection[0].T @ projection[1],
+        per_unit=tuple(rows.sum(0) for rows in d_per_unit),
+        initial=tuple(d_initial),
     )

@@ -1,0 +1,31 @@
+"""Which back end runs a schedule."""
+
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+
+from handgrad.compiler.request import BackEnd
+
+
+@cache
+def back_end(device_type: str) -> BackEnd:
+    """Numba and Triton are slow to import, so each waits until it is needed."""
+    return import_module(f"handgrad.compiler.{device_type}")
+
+
+def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why no back end can run there, as the end of "it cannot run ..."."""
+    if device.type not in ("cpu", "cuda"):
+        return f"on device {device}"
+    if device.type == "cuda" and not _has_triton():
+        return "on CUDA without Triton"
+    if device.type == "cuda" and dtype == torch.float64:
+        return "in float64 on CUDA"
+    return None
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None

@@ -1,0 +1,186 @@
+"""`Recurrent`: a layer made from any nn.Module that computes one time step."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from handgrad.compiler.back_ends import unsupported
+from handgrad.compiler.reading.surroundings import Surroundings
+from handgrad.compiler.steps import Steps
+from handgrad.errors import UserError, unknown
+from handgrad.models.hand_derived import refuse_transforms, under_transform
+from handgrad.models.recurrent.driver import Rows, through_layers
+from handgrad.models.recurrent.plain.forms import RETURNS, Form, Start, find_form
+from handgrad.models.recurrent.plain.nested import mapped, outline
+from handgrad.models.recurrent.plain.stepping import TRIES, Stepping
+from handgrad.models.recurrent.recording import LISTENERS, Recording
+
+ENGINES = ("auto", "autograd", "compiled")
+
+
+class _Memo(dict[Any, Any]):
+    """What a layer has found out about its cells. A copy of the layer starts without it."""
+
+    def __reduce__(self) -> Any:
+        return _Memo, ()
+
+
+class Recurrent(nn.Module):
+    """`outputs, state = Recurrent(cell)(x, state)` gives what a Python loop over the cell gives.
+
+    `cell` may be a list of cells, to be stacked. With `bidirectional`, every second one reads the
+    sequence backwards, and a single cell is copied for that. With several cells, the state is a
+    list with each one's state.
+
+    `initial_state(x)` makes a first state from the first step's input. `returns` settles what
+    the cell's result is, where trying cannot: "state", or "output, state".
+    """
+
+    def __init__(
+        self,
+        cell: nn.Module | Sequence[nn.Module],
+        batch_first: bool = False,
+        engine: str = "auto",
+        *,
+        bidirectional: bool = False,
+        dropout: float = 0.0,
+        initial_state: Callable[[Tensor], Any] | None = None,
+        returns: str | None = None,
+    ) -> None:
+        super().__init__()
+        cells = list(cell) if isinstance(cell, list | tuple | nn.ModuleList) else [cell]
+        if not cells or not all(isinstance(each, nn.Module) for each in cells):
+            raise UserError("Recurrent takes a cell, such as MyCell(10, 20), or a list of cells")
+        if bidirectional and len(cells) == 1:
+            cells.append(deepcopy(cells[0]))
+        if bidirectional and len(cells) % 2:
+            raise UserError(f"bidirectional needs two cells for each layer, got {len(cells)} cells")
+        if engine not in ENGINES:
+            raise unknown("engine for a plain cell", engine, ENGINES)
+        if returns is not None and returns not in RETURNS:
+            raise unknown("value of `returns`", returns, RETURNS)
+        if not 0 <= dropout <= 1:
+            raise UserError(f"dropout is a probability, from 0 to 1, got {dropout}")
+        self.cell: Any = cells[0] if len(cells) == 1 else nn.ModuleList(cells)
+        self.batch_first, self.engine, self.dropout = batch_first, engine, dropout
+        self.bidirectional, self.initial_state, self.returns = bidirectional, initial_state, returns
+        self.engine_used: str | None = None  # which engine ran the latest call
+        self.obstacle: str | None = None  # why that was not the compiled one
+        self._memo = _Memo()
+
+    @property
+    def cells(self) -> list[nn.Module]:
+        return list(self.cell) if isinstance(self.cell, nn.ModuleList) else [self.cell]
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.cells) // (2 if self.bidirectional else 1)
+
+    def forward(self, input: Tensor | PackedSequence, state: Any = None) -> tuple[Any, Any]:
+        if torch.compiler.is_dynamo_compiling():  # stay out of the graph, as torch.nn's layers do
+            return torch.compiler.disable(Recurrent.forward)(self, input, state)
+        if not isinstance(input, PackedSequence) and input.dim() < 2:
+            raise ValueError(f"Recurrent: expected (time, batch, features), got {input.dim()}-D input")
+        # Two axes are one sequence of features, or else a batch of sequences of token numbers.
+        is_batched = isinstance(input, PackedSequence) or input.dim() > 2 or not input.is_floating_point()
+        rows, cells = Rows.of(self, input, self.batch_first, is_batched), self.cells
+        states = self._for_each_cell(mapped(lambda tensor: rows.state_in(tensor, 0), state))
+        obstacles = []
+
+        def run(place: int, x: Tensor) -> tuple[Any, Any]:
+            stepping = self._start(place, cells[place], x, rows, states[place])
+            obstacles.append(self._run(place, stepping))
+            return stepping.results()
+
+        dropout = self.dropout if self.training else 0
+        layers = len(cells) // (2 if self.bidirectional else 1)
+        output, finals = through_layers(run, rows, layers, self.bidirectional, dropout, "auto")
+        obstacle = next(filter(None, obstacles), None)
+        if (obstacle, self.engine_used is None) != (self.obstacle, False):
+            self.obstacle, self.engine_used = obstacle, "autograd" if obstacle else "compiled"
+        final = mapped(lambda tensor: rows.state_out(tensor, 0), finals)
+        return mapped(rows.output, output), final[0] if len(cells) == 1 else final
+
+    def _for_each_cell(self, state: Any) -> Sequence[Any]:
+        count = len(self.cells)
+        if state is None or count == 1:
+            return [state] * count
+        if not isinstance(state, list | tuple) or len(state) != count:
+            raise UserError(f"Recurrent: expected a list with a state for each of {count} cells")
+        return state
+
+    def _start(self, place: int, cell: nn.Module, x: Tensor, rows: Rows, state: Any) -> Stepping:
+        x_first = x[: rows.steps.batch]
+        if state is None and self.initial_state is not None:
+            state = self.initial_state(x_first)
+        key = place, type(cell), self.returns, None if state is None else outline(state)
+        if key not in self._memo or self._memo[key][0] is not cell:
+            self._memo[key] = cell, find_form(cell, x_first, _constant(state), self.returns)
+            self._memo.pop(place, None)
+        form: Form = self._memo[key][1]
+        return Stepping(cell, form, x, rows.steps, form.start(cell, x_first) if state is None else state)
+
+    def _run(self, place: int, stepping: Stepping) -> str | None:
+        """The result is why the compiled engine did not run, if it did not."""
+        steps = stepping.steps
+        if self in LISTENERS:
+            stepping.loop_for_trace(Recording(self, self._suffix(place), steps))
+            return "`trace` needs to see the cell's variables"
+        if reason := self._reason_to_loop(stepping.x, steps):
+            stepping.loop()
+            return reason
+        for _ in range(min(TRIES, steps.count)):
+            surroundings = self._memo.get(place)
+            if not (surroundings and surroundings.cell is stepping.cell and surroundings.is_current()):
+                surroundings = self._memo[place] = Surroundings(stepping.cell)
+            has_state = stepping.state is not None
+            obstacle = stepping.try_compiled(surroundings, may_fall_back=self.engine == "auto")
+            if obstacle is None:
+                return None
+        if not has_state:
+            return "the cell's own first step was the only one"
+        if self.engine == "compiled":
+            raise UserError(f"engine='compiled' cannot run, as the cell {obstacle}. Use engine='auto'")
+        if stepping.t < steps.count:
+            stepping.loop()
+        return f"the cell {obstacle}"
+
+    def _reason_to_loop(self, x: Tensor, steps: Steps) -> str | None:
+        if self.engine not in ENGINES:
+            raise unknown("engine for a plain cell", self.engine, ENGINES)
+        if self.engine == "autograd":
+            return "engine='autograd' was asked for"
+        if self.engine == "compiled":
+            refuse_transforms(self.engine)
+        elif under_transform():
+            return "torch.func or a tracer needs to see each operation"
+        elif steps.count == 1:
+            return "a single step gains nothing"
+        if x.numel() == 0:
+            return "the batch is empty"
+        where = unsupported(x.device, x.dtype)
+        if not x.is_floating_point() or type(x) not in (Tensor, nn.Parameter):
+            where = f"on input that is a {type(x).__name__} of dtype {x.dtype}"
+        if where and self.engine == "compiled":
+            raise UserError(f"engine='compiled' cannot run {where}. Use engine='auto'")
+        return where and f"compiled code cannot run {where}"
+
+    def _suffix(self, place: int) -> str:
+        layer, is_reverse = divmod(place, 2 if self.bidirectional else 1)
+        return f"_l{layer}_reverse" if is_reverse else f"_l{layer}"
+
+    def extra_repr(self) -> str:
+        defaults = {"batch_first": False, "bidirectional": False, "dropout": 0, "engine": "auto"}
+        changed = [name for name, default in defaults.items() if getattr(self, name) != default]
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
+
+
+def _constant(state: Any) -> Start | None:
+    """For the trials. A trial on a single example gets that example's row."""
+    if state is None:
+        return None
+    return lambda cell, x: mapped(lambda tensor: tensor[:1], state) if len(x) == 1 else state
