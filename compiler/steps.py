@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from handgrad.devices.transfer import send
+
 
 class Steps:
     def __init__(self, batch_sizes: np.ndarray, order: Tensor | None = None) -> None:
@@ -79,4 +81,4 @@ def equal_steps(count: int, batch: int) -> Steps:
 
 
 def _take(rows: Tensor, index: np.ndarray) -> Tensor:
-    return rows.index_select(0, torch.from_numpy(index).to(rows.device, non_blocking=True))
+    return rows.index_select(0, send(torch.from_numpy(index), rows.device))

@@ -9,6 +9,7 @@ from handgrad.conf.data_schema import DATA_SCHEMAS
 from handgrad.conf.model_schema import MODEL_SCHEMAS
 from handgrad.errors import UserError, require_positive, unknown
 
+ACCELERATORS = ("auto", "cpu", "gpu", "cuda", "mps")
 PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed", "32", "64")
 MOST_DEVICES = 64
 
@@ -52,7 +53,7 @@ class OptimizerConfig:
 
 @dataclass
 class TrainerConfig:
-    accelerator: str = "auto"  # auto (CUDA if present, else CPU), cpu, gpu
+    accelerator: str = "auto"  # auto (CUDA if present, else CPU), cpu, gpu, mps (a Mac's GPU)
     devices: int = 1  # processes on each machine; -1 is one for each GPU, or two on the CPU
     num_nodes: int = 1
     precision: str = "32-true"  # 32-true, 64-true, bf16-mixed, 16-mixed
@@ -79,7 +80,7 @@ class TrainerConfig:
             raise UserError(
                 f"trainer.devices must be -1, or 1 to {MOST_DEVICES}, got {self.devices}"
             )
-        _require_one_of("trainer.accelerator", self.accelerator, ("auto", "cpu", "gpu", "cuda"))
+        _require_one_of("trainer.accelerator", self.accelerator, ACCELERATORS)
         _require_one_of("trainer.precision", self.precision, PRECISIONS)
         _require_one_of(
             "trainer.gradient_clip_algorithm", self.gradient_clip_algorithm, ("norm", "value")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from handgrad.devices.transfer import send
 from handgrad.errors import UserError
 
 
@@ -30,7 +31,7 @@ class Distortion:
             )
 
     def draw(self, count: int, images: Tensor, random: np.random.Generator) -> Tensor:
-        """Draw `count` distortions, as affine matrices of shape (count, 2, 3).
+        """Draw `count` distortions, as affine matrices of shape (count, 2, 3), on the CPU.
 
         Each maps a pixel's new place to its old one. Both run from −1 to 1 across the image.
         """
@@ -46,11 +47,12 @@ class Distortion:
             [cos * wide, -sin * tall * height / width, 2 * right / width],
             [sin * wide * width / height, cos * tall, 2 * down / height],
         ]
-        return torch.from_numpy(np.array(rows, np.float32).transpose(2, 0, 1)).to(images.device)
+        return torch.from_numpy(np.array(rows, np.float32).transpose(2, 0, 1))
 
     @staticmethod
     def apply(images: Tensor, matrices: Tensor) -> Tensor:
         count, _, height, width = images.shape
+        matrices = send(matrices, images.device)
         old_places = matrices.reshape(-1, 3) @ _places(height, width, images.device)
         grid = old_places.view(count, 2, height, width).permute(0, 2, 3, 1)
         return F.grid_sample(images, grid, padding_mode="border", align_corners=False)

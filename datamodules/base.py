@@ -11,13 +11,17 @@ from lightning import LightningDataModule
 
 from handgrad.datamodules.augmentation import Distortion
 from handgrad.datamodules.batches import Batches
+from handgrad.devices.precision import has_float64
+from handgrad.devices.transfer import send
 from handgrad.errors import UserError, require_positive
 from handgrad.inputs.preparation import Preparation
 from handgrad.inputs.splits import Split
 from handgrad.models.registry import Registry, call
 from handgrad.private_apis.lightning import batches_done_this_epoch
 
-MOST_ON_DEVICE = 2**30  # bytes; larger data sets go to a GPU batch by batch
+# A data set lives on a GPU if it takes no more than this share of the GPU's memory.
+SHARE_OF_GPU = 0.25
+ASSUMED_GPU_BYTES = 2**32  # for a GPU that is not CUDA's
 
 
 class Data(LightningDataModule):
@@ -87,7 +91,10 @@ class Data(LightningDataModule):
     ) -> Any:
         if batch[0].device == device:
             return batch
-        return tuple(tensor.to(device, non_blocking=True) for tensor in batch)
+        if self.data_shape.padded:
+            x, lengths, *others = batch
+            return send(x, device), lengths, *(send(tensor, device) for tensor in others)
+        return tuple(send(tensor, device) for tensor in batch)
 
     def _epoch_seed(self) -> tuple[int, int]:
         """This depends only on the run's seed and epoch, so every model sees the same batches."""
@@ -105,16 +112,25 @@ class Data(LightningDataModule):
         if self.trainer:
             options |= {"rank": self.trainer.global_rank, "ranks": self.trainer.world_size}
             device = self.trainer.strategy.root_device
-            if not self.num_workers and sum(t.nbytes for t in self._tensors()) <= MOST_ON_DEVICE:
+            if self._can_live_on(device):
                 if not self._on_device:
-                    self._on_device = {tensor: tensor.to(device) for tensor in self._tensors()}
-                moved: Any = {key: self._on_device[t] for key, t in split.tensors().items()}
+                    self._on_device = {tensor: tensor.to(device) for tensor in self._contents()}
+                moved: Any = {key: self._on_device[t] for key, t in split.contents().items()}
                 split = replace(split, **moved)
         return Batches(split, size, workers=self.num_workers, **options)
 
-    def _tensors(self) -> list[torch.Tensor]:
-        """Every tensor of the data set. One that several splits share is listed once."""
-        tensors = [tensor for split in self.splits.values() for tensor in split.tensors().values()]
+    def _can_live_on(self, device: torch.device) -> bool:
+        """If not, each batch is made on the CPU and then sent. Scaling may need float64."""
+        if device.type == "cpu" or self.num_workers or not has_float64(device):
+            return False
+        memory = ASSUMED_GPU_BYTES
+        if device.type == "cuda":
+            memory = torch.cuda.get_device_properties(device).total_memory
+        return sum(tensor.nbytes for tensor in self._contents()) <= SHARE_OF_GPU * memory
+
+    def _contents(self) -> list[torch.Tensor]:
+        """The contents of all the splits. A tensor that several of them share is listed once."""
+        tensors = [tensor for split in self.splits.values() for tensor in split.contents().values()]
         return list(dict.fromkeys(tensors))
 
 

@@ -97,7 +97,7 @@ class _BatchMaker:
             # Every process takes at least two examples. If the batch is too short for that, some
             # are repeated, and the targets of the repeats are masked so that they do not count.
             count = max(len(rows), 2 * self.ranks)
-            places = torch.arange(self.rank, count, self.ranks, device=rows.device)
+            places = torch.arange(self.rank, count, self.ranks)
             mine = places % len(rows)
             x, *others, y = self.split.take(rows[mine])
             y = masked(y, places >= len(rows))

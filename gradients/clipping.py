@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from handgrad.gradients.statistics import norms
+from handgrad.gradients.statistics import total_norm
 
 
 @torch.no_grad()
@@ -17,6 +17,6 @@ def clip_by_norm_(parameters: Iterable[Tensor], limit: float) -> None:
     """
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     if gradients:
-        factor = (limit / norms(gradients).norm()).clamp(max=1)
+        factor = (limit / total_norm(gradients)).clamp(max=1)
         for gradient in gradients:
             gradient.mul_(factor)

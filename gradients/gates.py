@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from handgrad.devices.precision import in_float64
 from handgrad.gradients.statistics import norms
 from handgrad.models.recurrent.conversion import OURS
 from handgrad.models.recurrent.module import RecurrentModule
@@ -45,14 +46,14 @@ def _gate_names(module: nn.Module) -> Sequence[str]:
 
 def _square_blocks(W_hh: Tensor, W_hr: Tensor | None, gates: int) -> Tensor:
     """For each gate, the square matrix that leads from one step's units to the next step's."""
-    blocks = W_hh.detach().double().unflatten(0, (gates, -1))
+    blocks = in_float64(W_hh.detach()).unflatten(0, (gates, -1))
     _, units, inputs = blocks.shape
     if units == inputs:
         return blocks
     if W_hr is None:
         return blocks.new_zeros(gates, units, units)
     # An LSTM with a projection multiplies its units by W_hr before W_hh reads them.
-    return blocks @ W_hr.detach().double()
+    return blocks @ in_float64(W_hr.detach())
 
 
 def _measures(blocks: Tensor, gradient: Tensor) -> dict[str, Tensor]:

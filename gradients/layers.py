@@ -112,7 +112,7 @@ def _share_never_on(peaks: Tensor, count: int) -> float | None:
 def identical_share(W: Tensor) -> float | None:
     """The share of units whose weights are within 1% of an earlier unit's."""
     spacing = ceil(len(W) / MOST_COMPARED)
-    W = W[::spacing].to("cpu", torch.float64)
+    W = W[::spacing].cpu().double()
     units, inputs = W.shape
     # Units with fewer than four weights each come close to each other by chance.
     if units < 2 or inputs < 4:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from handgrad.devices.random_state import random_state_kept
 from handgrad.gradients import through_time
 from handgrad.gradients.capture import Capture
 from handgrad.gradients.excerpts import excerpt_of
@@ -29,7 +30,7 @@ class MeasuredPass(NamedTuple):
 
 
 def measure_pass(
-    capture: Capture, loss_scale: float, gather: Gather, gpus: list[torch.device]
+    capture: Capture, loss_scale: float, gather: Gather, devices: set[torch.device]
 ) -> MeasuredPass:
     """Measure the captured pass as if one process had run the whole batch, with no loss scale."""
     excerpts = []
@@ -49,7 +50,7 @@ def measure_pass(
 
     # Running the recurrent layers again must not use up any of training's random numbers.
     measured = MeasuredPass(layers, through_time=[], gates=[])
-    with torch.enable_grad(), torch.random.fork_rng(gpus):
+    with torch.enable_grad(), random_state_kept(devices):
         for excerpt in excerpts:
             for record, gates in through_time.measure(excerpt, scale):
                 measured.through_time.append(record)

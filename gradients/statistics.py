@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from handgrad.devices.precision import has_float64
 from handgrad.private_apis.torch_gradients import float64_norms
 
 BUCKETS = 30
@@ -25,7 +26,7 @@ def elements(tensor: Tensor) -> Tensor:
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
-    """Each tensor's Euclidean norm, as float64.
+    """Each tensor's Euclidean norm, as float64 if their device has it.
 
     In float32, the square of 1e-23 is 0 and the square of 1e20 is infinite.
     """
@@ -36,7 +37,25 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
         quick = float64_norms([_shortened(tensor) for tensor in reals])
         if all(1e-10 < norm < 1e15 for norm in quick.tolist()):
             return quick
+    elif not has_float64(reals[0].device):
+        return torch.stack([_float32_norm(tensor) for tensor in reals])
     return float64_norms(reals)
+
+
+def total_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """The Euclidean norm of all the tensors' elements together."""
+    sizes = norms(tensors)
+    return sizes.norm() if sizes.dtype == torch.float64 else _float32_norm(sizes)
+
+
+def _float32_norm(tensor: Tensor) -> Tensor:
+    """‖x‖ = m ‖x / m‖. With m as the largest magnitude, the squares that matter stay in range."""
+    x = tensor.float()
+    if x.numel() == 0:
+        return x.sum()
+    float32 = torch.finfo(torch.float32)
+    m = x.abs().max().clamp(float32.tiny, float32.max)
+    return m * vector_norm(x / m)
 
 
 def _shortened(tensor: Tensor) -> Tensor:

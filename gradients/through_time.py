@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from handgrad.devices.precision import in_float64
 from handgrad.gradients.capture import states_of
 from handgrad.gradients.excerpts import Excerpt
 from handgrad.gradients.history import ThroughTime
@@ -108,7 +109,7 @@ def _record(
     sequences = torch.arange(exists.shape[1], device=x.device)
     by_distance = steps[:distances].clamp(0, len(x) - 1), sequences
 
-    gradients = {state: gradient[by_distance].double() for state, gradient in traced.grads.items()}
+    gradients = {state: in_float64(grad[by_distance]) for state, grad in traced.grads.items()}
     norms = {state: _norm_by_distance(gradient, exists) for state, gradient in gradients.items()}
     horizon, growth = _horizon_and_growth(np.hypot.reduce(list(norms.values())))
     far_inputs = (x[by_distance] * exists[:, :, None])[horizon + 1 :]
@@ -134,6 +135,7 @@ def _record(
 
 def _norm_by_distance(gradient: Tensor, exists: Tensor) -> np.ndarray:
     """The root mean square of the gradient's norm, over the sequences that reach so far back."""
+    exists = exists.to(gradient.device)
     squared_norms = gradient.square().sum(2).where(exists, 0)
     return (squared_norms.sum(1) / exists.sum(1)).sqrt().cpu().numpy()
 
@@ -164,7 +166,7 @@ def _dependence(inputs: Tensor, errors: Tensor) -> float | None:
     """
     if len(inputs) < LEAST_SEQUENCES or inputs.shape[1] == 0:
         return None
-    similarities = torch.stack([_similarities(inputs.double()), _similarities(errors)])
+    similarities = torch.stack([_similarities(in_float64(inputs)), _similarities(errors)])
     correlation = similarities.corrcoef()[0, 1].nan_to_num().item()
     # By chance, a correlation over n pairs has a standard deviation of 1 / √n.
     pairs = similarities.shape[1]

@@ -259,8 +259,8 @@ class GradientWatcher:
         self._weights_before = {weight: weight.detach().clone() for weight, _ in snapshot.values()}
 
         loss_scale = 1.0 if self.scaler is None else self.scaler.get_scale()
-        gpus = {parameter.device for parameter in gradients if parameter.is_cuda}
-        measured = measure_pass(capture, loss_scale, self._gather, list(gpus))
+        devices = {parameter.device for parameter in gradients}
+        measured = measure_pass(capture, loss_scale, self._gather, devices)
         probe = Probe(
             self.step,
             lr=_full_learning_rate(self.optimizer),

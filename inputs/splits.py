@@ -9,13 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from handgrad.devices.transfer import send
+
 Batch = tuple[Tensor, ...]
-"""The model's inputs, and last the targets. A target of −1 (a class) or NaN does not count."""
+"""The model's inputs, and last the targets. A target of −1 (a class) or NaN does not count.
+
+The second input of padded sequences is their lengths, which are always on the CPU.
+"""
+
+# These decide the shapes of a batch. They stay on the CPU, where reading them takes no waiting.
+SHAPING = ("rows", "lengths", "starts")
 
 
 def masked(y: Tensor, ignored: Tensor) -> Tensor:
     """`ignored` covers y's first dimensions."""
-    ignored = ignored.view(*ignored.shape, *[1] * (y.dim() - ignored.dim()))
+    ignored = send(ignored, y.device).view(*ignored.shape, *[1] * (y.dim() - ignored.dim()))
     return y.masked_fill(ignored, nan if y.is_floating_point() else -1)
 
 
@@ -31,6 +39,7 @@ class Split:
         return len(self.rows)
 
     def take(self, rows: Tensor) -> Batch:
+        """`rows` are on the CPU. The batch is made on the device that holds the `contents`."""
         raise NotImplementedError
 
     def order(self, batch_size: int, random: np.random.Generator | None) -> Tensor:
@@ -49,6 +58,10 @@ class Split:
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
 
+    def contents(self) -> dict[str, Tensor]:
+        """The tensors that may be moved to a GPU."""
+        return {name: value for name, value in self.tensors().items() if name not in SHAPING}
+
     def examples(self) -> list[Tensor]:
         """The tensors that say which examples these are."""
         return list(self.tensors().values())
@@ -64,11 +77,12 @@ class Dense(Split):
     lengths: Tensor | None = None
 
     def take(self, rows: Tensor) -> Batch:
-        x, y = self.scale(self.x.index_select(0, rows)), self.y.index_select(0, rows)
+        index = send(rows, self.x.device)
+        x, y = self.scale(self.x.index_select(0, index)), self.y.index_select(0, index)
         if self.lengths is None:
             return x, y
         lengths = self.lengths[rows]
-        padding = torch.arange(x.shape[1], device=x.device) >= lengths[:, None]
+        padding = torch.arange(x.shape[1], device=x.device) >= send(lengths, x.device)[:, None]
         return x.masked_fill(padding[:, :, None], 0), lengths, y
 
 
@@ -85,17 +99,21 @@ class Records(Split):
     image: tuple[int, ...] = ()  # a row's shape, if its numbers are pixels
 
     def take(self, rows: Tensor) -> Batch:
-        features, y = self.numbers.index_select(0, rows), self.y.index_select(0, rows)
+        device = self.numbers.device
+        index = send(rows, device)
+        features, y = self.numbers.index_select(0, index), self.y.index_select(0, index)
         if self.slots:
             one_hot = features.new_zeros(len(rows), self.slots + 1)
-            one_hot.scatter_(1, self.codes[rows].long(), 1)
+            one_hot.scatter_(1, self.codes[index].long(), 1)
             features = torch.cat([features, one_hot[:, :-1]], dim=1)
         if self.tokens is None or self.starts is None:
             return features.view(-1, *self.image) if self.image else features, y
         first, end = self.starts[rows], self.starts[rows + 1]
-        places = first[:, None] + torch.arange(int((end - first).max()), device=rows.device)
+        lengths = end - first
+        first, end = send(first, device), send(end, device)
+        places = first[:, None] + torch.arange(int(lengths.max()), device=device)
         x = self.tokens[places.minimum(end[:, None] - 1)].long() * (places < end[:, None])
-        return (x, end - first, features, y) if features.shape[1] else (x, end - first, y)
+        return (x, lengths, features, y) if features.shape[1] else (x, lengths, y)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -115,6 +133,7 @@ class Windows(Split):
 
     def take(self, rows: Tensor) -> Batch:
         """y holds each scaled change, and beside it the unit that it is scaled by."""
+        rows = send(rows, self.values.device)
         times = rows[:, None] + torch.arange(-self.window, self.horizon, device=rows.device)
         x, last = self.values[times[:, : self.window]], self.values[rows - 1, :1]
         past_change, future_change = self.usual_changes[rows - 1].chunk(2, dim=1)
@@ -150,11 +169,12 @@ class Stream(Split):
 
     def order(self, batch_size: int, random: np.random.Generator | None) -> Tensor:
         batches = ceil(len(self) / (batch_size * self.steps))
-        starts = torch.arange(batch_size * batches, device=self.rows.device) * self.steps
+        starts = torch.arange(batch_size * batches) * self.steps
         first = 0 if random is None else int(random.integers(len(self)))
         return first + starts.view(batch_size, batches).T.flatten()
 
     def take(self, rows: Tensor) -> Batch:
+        rows = send(rows, self.tokens.device)
         places = rows[:, None] + torch.arange(self.steps + 1, device=rows.device)
         text = self.tokens[places % len(self.tokens)].long()
         x, y = text[:, :-1], text[:, 1:]

@@ -24,7 +24,7 @@ def draw_tokens(
             x = x[:, :0]
         else:
             scores = model(x := x[:, -steps:])
-        z = scores[0, -1].double().cpu()
+        z = scores[0, -1].cpu().double()
         z[never] = -inf
         if temperature:
             p = ((z - z.max()) / temperature).softmax(dim=0)

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from handgrad.errors import UserError, choose
 from handgrad.models.data_shape import DataShape
 from handgrad.models.layers import Dropout, Linear
+from handgrad.models.packing import pack, pad
 from handgrad.models.reading import reader_for
 from handgrad.models.recurrent.conversion import with_torchs_layers
 from handgrad.models.recurrent.gru import GRU
@@ -24,6 +24,8 @@ from handgrad.models.registry import MODELS
 
 class SequenceModel(nn.Module):
     """`recurrent` is any batch-first layer with torch.nn's interface."""
+
+    lengths_on_cpu = True  # packing reads them there, and would otherwise wait for the GPU
 
     def __init__(
         self,
@@ -58,10 +60,9 @@ class SequenceModel(nn.Module):
         if lengths is None:
             h, state = self.recurrent(x, state)
         else:
-            packed = pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
-            h, state = self.recurrent(packed, state)
+            h, state = self.recurrent(pack(x, lengths), state)
             if self.every_step:
-                h, _ = pad_packed_sequence(h, batch_first=True, total_length=x.shape[1])
+                h = pad(h, time=x.shape[1])
         if not self.every_step:  # the top layer's h, having read everything
             # The final h of each layer and direction: (layers · directions, batch, hidden)
             final = state[0] if isinstance(state, tuple) else state

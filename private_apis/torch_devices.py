@@ -1,6 +1,7 @@
 """What torch knows about the processor and the GPU, and tells only through private names."""
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 
@@ -20,3 +21,17 @@ def skip_graph_capture_check(optimizer: Optimizer) -> None:
     a small model's step. No option of the optimizers turns the check off.
     """
     vars(optimizer)["_accelerator_graph_capture_health_check"] = lambda: None
+
+
+def can_skip_steps(optimizer: Optimizer) -> bool:
+    """Whether `skip_steps_while` works for this optimizer."""
+    return all(group.get("fused") for group in optimizer.param_groups)
+
+
+def skip_steps_while(optimizer: Optimizer, flag: Tensor) -> None:
+    """Make a fused optimizer change nothing while `flag`, a float32 scalar, is 1.
+
+    The GPU reads the flag itself, so Python need not wait for it. This is how `GradScaler` skips a
+    step that overflowed. No public argument of the optimizers does the same.
+    """
+    vars(optimizer)["found_inf"] = flag

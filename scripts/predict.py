@@ -10,7 +10,7 @@ from handgrad.errors import UserError
 from handgrad.pages.csv_table import as_csv, column_cells
 from handgrad.pages.terminal import print_notes
 from handgrad.scripts.main import main
-from handgrad.scripts.stored import run_parser, take_format_keys
+from handgrad.scripts.stored import add_device, device_explained, run_parser, take_format_keys
 from handgrad.storage.files import replacing
 
 
@@ -21,6 +21,7 @@ def run(words: list[str]) -> None:
     )
     parser.add_argument("--output", type=Path, help="default: standard output")
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
+    add_device(parser, default="cpu")
     words, format_keys = take_format_keys(words, parser)
     options = parser.parse_intermixed_args(words)
     source = options.input.expanduser()
@@ -32,17 +33,21 @@ def run(words: list[str]) -> None:
             raise UserError(f"{output} exists: choose another --output, or add --overwrite")
     from handgrad.storage.trained import load
 
-    trained = load(options.run, options.trust)
-    if output and output.resolve() == Path(trained.config["data"].get("path", "")).resolve():
-        raise UserError(f"{output} is the run's training data: choose another --output")
-    text = _as_text(trained.predictions(source, **format_keys))
+    with device_explained(options.device):
+        trained = load(options.run, options.trust, options.device)
+        if output and output.resolve() == Path(trained.config["data"].get("path", "")).resolve():
+            raise UserError(f"{output} is the run's training data: choose another --output")
+        _write(_as_text(trained.predictions(source, **format_keys)), output)
+    print_notes(trained.notes, sys.stderr)
+
+
+def _write(text: Iterable[str], output: Path | None) -> None:
     if output:
         with replacing(output) as file:
             file.writelines(piece.encode(errors="backslashreplace") for piece in text)
         print(f"Predictions: {output}")
     else:
         sys.stdout.writelines(text)
-    print_notes(trained.notes, sys.stderr)
 
 
 def _as_text(batches: Iterable[dict[str, Any]]) -> Iterator[str]:

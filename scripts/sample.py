@@ -4,7 +4,7 @@ import sys
 
 from handgrad.pages.terminal import print_notes
 from handgrad.scripts.main import main
-from handgrad.scripts.stored import run_parser
+from handgrad.scripts.stored import add_device, device_explained, run_parser
 
 
 def run(words: list[str]) -> None:
@@ -19,11 +19,13 @@ def run(words: list[str]) -> None:
     parser.add_argument(
         "--seed", type=int, default=0, help="another one gives another text (default: 0)"
     )
+    add_device(parser, default="cpu")
     options = parser.parse_args(words)
     from handgrad.storage.trained import load
 
-    trained = load(options.run, options.trust)
-    print(trained.sample(options.prompt, options.length, options.temperature, options.seed))
+    with device_explained(options.device):
+        trained = load(options.run, options.trust, options.device)
+        print(trained.sample(options.prompt, options.length, options.temperature, options.seed))
     print_notes(trained.notes, sys.stderr)
 
 

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from handgrad.devices.choice import choose_device
+from handgrad.devices.precision import has_float64, without_tf32
 from handgrad.errors import UserError
 from handgrad.inputs.file_format import FileFormat
 from handgrad.inputs.preparation import Columns, Preparation
@@ -47,17 +49,22 @@ def output_of(model: nn.Module, inputs: Sequence[Tensor]) -> Tensor:
     """The model's output on the CPU, whatever the model's own device and precision."""
     weight = next(model.parameters())
     moved = [x.to(weight) if x.is_floating_point() else x.to(weight.device) for x in inputs]
-    return model(*moved).cpu()
+    with without_tf32(weight.device):
+        return model(*moved).cpu()
 
 
-def load(run: str | Path, trust: str | Sequence[str] = ()) -> "Trained":
+def load(run: str | Path, trust: str | Sequence[str] = (), device: str = "cpu") -> "Trained":
     """The best checkpoint of a run folder, or a .ckpt file.
 
     A model class from outside handgrad loads only if `trust` names its module or its file.
+    The model is put on `device`, which is "cpu", "gpu", "mps" or "auto".
     """
+    chosen = choose_device(device)
     checkpoint = read_checkpoint(run)
     model = checkpoint.model([trust] if isinstance(trust, str) else trust)
-    return Trained(model, checkpoint.preparation, checkpoint.config)
+    if not has_float64(chosen):
+        model.float()
+    return Trained(model.to(chosen), checkpoint.preparation, checkpoint.config)
 
 
 @dataclass
@@ -77,7 +84,7 @@ class Trained:
         return self.preparation.read(source, FileFormat(**keys), labelled, self.notes)
 
     def prepare(self, source: Any, **format_keys: str) -> tuple[Tensor, ...]:
-        """The arguments for `model`, or for its export, as one batch."""
+        """The arguments for `model`, or for its export, as one batch on the CPU."""
         split = self._unlabelled(source, format_keys)
         return split.take(split.rows)[:-1]
 
@@ -134,7 +141,7 @@ class Trained:
         start = torch.tensor(tokens, device=next(self.model.parameters()).device)
         drawn = draw_tokens(self.model, start, text.steps, temperature, seed, never=UNKNOWN)
         # Each call runs a single time step, so a compiled loop would gain nothing.
-        with _python_loop(self.model):
+        with _python_loop(self.model), without_tf32(start.device):
             return text.vocabulary.decode(islice(drawn, length), after=prompt)
 
     def _unlabelled(self, source: Any, format_keys: dict[str, str]) -> Split:

@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from handgrad.scripts.main import main
 
+pytest.register_assert_rewrite("device_checks")
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -9,6 +9,7 @@ from support import ROOT
 
 TIERS = [
     ["errors", "private_apis"],
+    ["devices"],
     ["compiler"],
     ["models", "conf"],
     ["inputs"],

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import nn
 
-from handgrad.conf.schema import Config, TrainerConfig
+from handgrad.conf.schema import Config
 from handgrad.datamodules import DATA, Data
 from handgrad.datamodules.rereading import Original, reread
 from handgrad.errors import UserError
@@ -23,14 +22,6 @@ from handgrad.training.forecasting import Forecasting
 from handgrad.training.language import LanguageModelling
 from handgrad.training.regression import Regression
 from handgrad.training.task import Task
-
-
-def choose_accelerator(config: TrainerConfig) -> str:
-    if config.accelerator == "cpu":
-        return "cpu"
-    if not torch.cuda.is_available() and config.accelerator != "auto":
-        raise UserError("trainer=gpu needs a CUDA GPU, and PyTorch finds none: use trainer=cpu")
-    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def load_data(config: Config, checkpoint: Checkpoint | None = None) -> Data:

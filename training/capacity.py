@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from handgrad.conf.schema import Config
+from handgrad.devices.memory import is_out_of_memory
 from handgrad.errors import UserError
 from handgrad.models.data_shape import DataShape
 from handgrad.models.twins import with_ours
@@ -94,8 +95,7 @@ def memory_explained(config: Config) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        ran_out = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not (ran_out or any(sign in str(error) for sign in ("allocate memory", "bad_alloc"))):
+        if not is_out_of_memory(error):
             raise
         raise UserError(
             f"out of memory: {advice(config)}; trainer.accumulate_grad_batches makes up "

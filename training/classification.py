@@ -8,19 +8,20 @@ from handgrad.conf.schema import OptimizerConfig
 from handgrad.models.layers import CrossEntropyLoss
 from handgrad.training.task import Score, Task
 
+CERTAIN = 100  # a score this far above the others has the probability 1, to the last digit
 
-def labelled_rows(scores: Tensor, y: Tensor, masked: bool) -> tuple[Tensor, Tensor]:
-    """Give each target a row: scores become (targets, classes), and y becomes (targets,).
 
-    With `masked`, the targets that have no label, marked −1, are left out.
-    """
+def as_rows(scores: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Give each target a row: scores become (targets, classes), and y becomes (targets,)."""
     if y.dim() > 1:
-        scores, y = scores.flatten(0, -2), y.flatten()
-    if masked:
-        known = y >= 0
-        if not known.all():
-            scores, y = scores[known], y[known]
+        return scores.flatten(0, -2), y.flatten()
     return scores, y
+
+
+def certain_of_class_0(scores: Tensor) -> Tensor:
+    """A row like those of `scores`, which gives all the probability to the first class."""
+    classes = torch.arange(scores.shape[1], device=scores.device)
+    return CERTAIN * (classes == 0).to(scores.dtype)
 
 
 class Classification(Task):
@@ -45,6 +46,10 @@ class Classification(Task):
         guess = None if baseline is None else (torch.arange(output_size) == baseline).float()
         super().__init__(model, CrossEntropyLoss(engine=engine), metrics, optimizer, masked, guess)
 
+    def right_output(self, output: Tensor) -> Tensor:
+        return certain_of_class_0(output)
+
     def score(self, output: Tensor, y: Tensor, masked: bool) -> Score:
-        scores, y = labelled_rows(output, y, masked)
-        return Score(self.mean_loss(scores, y), len(y), scores.detach().argmax(dim=1), y)
+        scores, y = as_rows(output, y)
+        loss, targets = self.mean_loss(scores, y, masked)
+        return Score(loss, targets, scores.detach().argmax(dim=1), y)

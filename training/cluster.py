@@ -86,7 +86,10 @@ def count_devices(trainer: TrainerConfig) -> int:
     """How many processes to start on this machine. `trainer.devices=-1` means one for each GPU."""
     import torch
 
-    gpus = 0 if trainer.accelerator == "cpu" else torch.cuda.device_count()
+    if trainer.accelerator == "mps":
+        gpus = 1
+    else:
+        gpus = 0 if trainer.accelerator == "cpu" else torch.cuda.device_count()
     if 0 < gpus < trainer.devices:
         raise UserError(
             f"trainer.devices={trainer.devices}, and PyTorch finds {gpus} GPUs: lower it"

@@ -2,7 +2,7 @@
 
 from functools import partial
 from math import isfinite
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning import Callback, LightningModule, Trainer
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from handgrad.errors import UserError
 from handgrad.gradients.diagnosis import finding, non_finite_remedy
 from handgrad.inputs.splits import Batch
+from handgrad.private_apis.torch_devices import can_skip_steps, skip_steps_while
 
 
 class Diverged(UserError):
@@ -23,14 +24,32 @@ class Diverged(UserError):
         super().__init__(f"the {loss_name} is not finite at step {step}, starting in {where}")
 
 
+class _Unchecked(NamedTuple):
+    step: int
+    inputs: Batch
+    loss: Tensor
+
+
 class StopOnDivergence(Callback):
-    """Raises `Diverged`, naming the first layer at fault. It expects batches of (*inputs, y)."""
+    """Raises `Diverged`, naming the first layer at fault. It expects a `Task`.
+
+    Reading a loss from a GPU means waiting for it, so there the losses are read at logging steps
+    and before a save. Meanwhile the GPU itself skips every update from the first bad loss on. The
+    weights that gave that loss are therefore still there to be examined.
+    """
 
     def __init__(self, lr: float) -> None:
         self.lr = lr
         self._inputs: Batch = ()  # of the current batch
-        # For each batch since the last step: its inputs, its loss, and the event of its copy.
-        self._unchecked: list[tuple[Batch, Tensor, Any]] = []
+        self._unchecked: list[_Unchecked] = []
+        self._diverged: Tensor | None = None  # on the GPU: 1 from the first bad loss on, else 0
+
+    def on_train_start(self, trainer: Trainer, task: LightningModule) -> None:
+        (optimizer,) = trainer.optimizers
+        has_loss_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
+        if task.device.type != "cpu" and can_skip_steps(optimizer) and not has_loss_scaler:
+            self._diverged = torch.zeros((), dtype=torch.float32, device=task.device)
+            skip_steps_while(optimizer, self._diverged)
 
     def on_train_batch_start(
         self, trainer: Trainer, task: LightningModule, batch: Any, index: int
@@ -48,34 +67,37 @@ class StopOnDivergence(Callback):
         self._inputs = batch[:-1]
 
     def on_before_backward(self, trainer: Trainer, task: LightningModule, loss: Tensor) -> None:
-        """Start copying the loss to the CPU, and check it later, before the optimizer's step.
+        loss = loss.detach()
+        self._unchecked.append(_Unchecked(trainer.global_step, self._inputs, loss))
+        if self._diverged is not None:
+            self._diverged.masked_fill_(~loss.isfinite(), 1)
 
-        On a GPU, the check then waits only for this copy, while the backward pass keeps running.
-        """
-        on_host = loss.detach().to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream(loss.device).record_event() if loss.is_cuda else None
-        self._unchecked.append((self._inputs, on_host, copied))
+    def on_before_optimizer_step(self, trainer: Trainer, task: Any, optimizer: Optimizer) -> None:
+        if self._diverged is None or task.is_logging_step():
+            self._check(trainer, task)
 
-    def on_before_optimizer_step(
-        self, trainer: Trainer, task: LightningModule, optimizer: Optimizer
+    def on_save_checkpoint(
+        self, trainer: Trainer, task: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        for x, loss, copied in self._unchecked:
-            if copied:
-                copied.synchronize()
-            if not isfinite(loss.item()):
-                self._stop("loss", trainer, task, x)
-        self._unchecked.clear()
+        self._check(trainer, task)
 
     def on_validation_end(self, trainer: Trainer, task: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.callback_metrics["val/loss"].isfinite():
-            self._stop("validation loss", trainer, task, self._inputs)
+            self._stop("validation loss", trainer, task, self._inputs, trainer.global_step)
 
-    def _stop(self, loss_name: str, trainer: Trainer, task: LightningModule, x: Batch) -> None:
+    def _check(self, trainer: Trainer, task: LightningModule) -> None:
+        if self._diverged is None or self._diverged.item():
+            for step, inputs, loss in self._unchecked:
+                if not isfinite(loss.item()):
+                    self._stop("loss", trainer, task, inputs, step)
+        self._unchecked.clear()
+
+    def _stop(
+        self, loss_name: str, trainer: Trainer, task: LightningModule, x: Batch, step: int
+    ) -> None:
         recurrent = any(isinstance(m, nn.RNNBase) for m in task.modules())
         with trainer.precision_plugin.forward_context():
-            raise Diverged(
-                loss_name, first_non_finite(task, x), trainer.global_step, self.lr, recurrent
-            )
+            raise Diverged(loss_name, first_non_finite(task, x), step, self.lr, recurrent)
 
 
 @torch.no_grad()

@@ -155,6 +155,7 @@ def _is_finished(folder: Path, config: Config) -> bool:
 
 
 def _announce(request: RunRequest, run: "Run", folder: Path) -> None:
+    from handgrad.devices.choice import unused_gpu
     from handgrad.training import ddp
     from handgrad.training.assembly import edits_that_run, unmeasured
 
@@ -168,7 +169,8 @@ def _announce(request: RunRequest, run: "Run", folder: Path) -> None:
         print(f"Going on from step {run.start.content['global_step']:,}")
     elif request.folder and not request.in_sweep:
         print("Nothing was saved yet: starting at step 0")
-    notes = [*run.data.notes, *edits_that_run(run.task), *unmeasured(run.task)]
+    notes = unused_gpu(config.trainer.accelerator)
+    notes += [*run.data.notes, *edits_that_run(run.task), *unmeasured(run.task)]
     print_notes(notes, sys.stdout)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from handgrad.conf.schema import OptimizerConfig
 from handgrad.models.layers import CrossEntropyLoss
-from handgrad.training.classification import labelled_rows
+from handgrad.training.classification import as_rows, certain_of_class_0
 from handgrad.training.metrics import Perplexity
 from handgrad.training.task import Score, Task
 
@@ -47,8 +47,10 @@ class LanguageModelling(Task):
         super().set_position(position)
         self.states["train"] = position["state"]
 
+    def right_output(self, output: Tensor) -> Tensor:
+        return certain_of_class_0(output)
+
     def score(self, output: Tensor, y: Tensor, masked: bool) -> Score:
-        scores, y = labelled_rows(output, y, masked)
-        loss = self.mean_loss(scores, y)
+        loss, targets = self.mean_loss(*as_rows(output, y), masked)
         # In place of answers and truths, `Perplexity` takes mean losses and their target counts.
-        return Score(loss, len(y), loss.detach()[None], y.new_full([1], len(y)))
+        return Score(loss, targets, loss.detach()[None], targets[None])

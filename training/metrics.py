@@ -19,7 +19,7 @@ class MeanLoss(Metric):
 
     def update(self, losses: Tensor, counts: Tensor) -> None:
         """Each loss is a mean over its count of targets."""
-        self.total += (losses.double() * counts).sum()
+        self.total += (losses.to(self.total.dtype) * counts).sum()
         self.count += counts.sum()
 
     def compute(self) -> Tensor:

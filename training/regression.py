@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torchmetrics import MeanAbsoluteError, MeanSquaredError
 
 from handgrad.conf.schema import OptimizerConfig
+from handgrad.devices.transfer import send
 from handgrad.models.layers import MSELoss
 from handgrad.training.task import Score, Task
 
@@ -36,14 +37,15 @@ class Regression(Task):
             metric.set_dtype(torch.float64)
 
     def score(self, output: Tensor, y: Tensor, masked: bool) -> Score:
-        self.units = self.units.to(y.device)
+        self.units = send(self.units, y.device)
         return self.score_in_units(output, y, self.units, masked)
 
     def score_in_units(self, output: Tensor, y: Tensor, units: Tensor, masked: bool) -> Score:
+        # Each value is a target of its own. Shapes that differ are left for the loss to refuse.
         if masked and output.shape == y.shape:
-            known = ~y.isnan()
-            if not known.all():
-                output, y, units = output[known], y[known], units.expand_as(y)[known]
+            loss, targets = self.mean_loss(output.flatten(), y.flatten(), masked=True)
+        else:
+            loss, targets = self.mean_loss(output, y, masked=False)
         answers = (output.detach() * units).flatten()
         truths = (y.detach() * units).flatten()
-        return Score(self.mean_loss(output, y), y.numel(), answers, truths)
+        return Score(loss, targets, answers, truths)

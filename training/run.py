@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Callback, Trainer
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 
 from handgrad.conf.schema import Config
+from handgrad.devices.choice import choose_device
 from handgrad.errors import UserError, choose
 from handgrad.gradients import Finding, GradientMonitor
 from handgrad.gradients.diagnosis import with_one_remedy
@@ -25,12 +27,12 @@ from handgrad.storage import files
 from handgrad.storage.checkpoint import FORMAT_VERSION, Checkpoint, read_checkpoint
 from handgrad.storage.sweeps import package_hash
 from handgrad.training import ddp
-from handgrad.training.assembly import assemble, choose_accelerator, engines_used
+from handgrad.training.assembly import assemble, engines_used
 from handgrad.training.board import RESULT_EVENTS, RunLogger
 from handgrad.training.checkpoints import Checkpoints, InMemory
 from handgrad.training.divergence import Diverged, StopOnDivergence
 from handgrad.training.length import settle_length
-from handgrad.training.precision import avoid_unsupported_kernels
+from handgrad.training.precision import computing_in, require_precision
 from handgrad.training.progress import Stopwatch, progress_display
 from handgrad.training.samples import Samples
 from handgrad.training.signals import Signals
@@ -48,7 +50,9 @@ class Run:
     ) -> None:
         self.start = start
         self.config = config
-        self.accelerator = choose_accelerator(config.trainer)
+        self.device = choose_device(config.trainer.accelerator)
+        self.accelerator = self.device.type
+        require_precision(config.trainer.precision, self.device)
         self.data, self.task = assemble(config, class_folders, self.accelerator, start)
         batches = len(self.data.train_dataloader()) / ddp.size()
         self._steps_an_epoch = ceil(batches / config.trainer.accumulate_grad_batches)
@@ -70,6 +74,7 @@ class Run:
         )
         self._stopwatch = Stopwatch()
         self._signals = Signals()
+        self._training_engine: str | None = None
 
     def require_same_code(self, start: Checkpoint) -> None:
         start.require_same_code(self._code)
@@ -87,7 +92,8 @@ class Run:
         logger = self._make_logger(folder, swept_keys)
         checkpoints = self._make_checkpoints(folder)
         trainer = self._make_trainer(logger, checkpoints)
-        with self._signals.deferred(), avoid_unsupported_kernels(self.config.trainer.precision):
+        precision = computing_in(self.config.trainer.precision, self.task.model, self.device)
+        with self._signals.deferred(), precision:
             self._train(trainer, folder)
             training_metrics = checkpoints.latest | {
                 "train/seconds": self._stopwatch.seconds,
@@ -160,7 +166,9 @@ class Run:
         self, folder: Path, logger: RunLogger, metrics: dict[str, float], step: int
     ) -> None:
         """metrics.json comes last, because its presence marks the run as finished."""
-        model, test_split = self.task.model.eval(), self.data.splits["test"]
+        # Lightning has moved the model to the CPU, as it does after every test.
+        model = self.task.model.to(self.device).eval()
+        test_split = self.data.splits["test"]
         if self.data.task == "classification":
             show_mistakes(logger.experiment, model, self.data.preparation, test_split, step)
         show_filters(logger.experiment, model, test_split, step)
@@ -178,9 +186,10 @@ class Run:
 
     def record(self) -> dict[str, Any]:
         """What run.json holds."""
+        on_cuda = self.accelerator == "cuda"
         return {
             "engine": self.engine,
-            "device": torch.cuda.get_device_name() if self.accelerator == "cuda" else "cpu",
+            "device": torch.cuda.get_device_name() if on_cuda else self.accelerator,
             "processes": ddp.size(),
             "threads": torch.get_num_threads(),
             "seed": self.config.seed,
@@ -193,7 +202,12 @@ class Run:
 
     @property
     def engine(self) -> str:
-        return engines_used(self.task.model)
+        """The engine of the training steps. Sampling, the test and the pictures may use others."""
+        return self._training_engine or engines_used(self.task.model)
+
+    def _note_engine(self, trainer: Trainer, task: LightningModule) -> None:
+        if trainer.state.fn == "fit":
+            self._training_engine = engines_used(self.task.model)
 
     def _make_logger(self, folder: Path, swept_keys: Iterable[str]) -> RunLogger:
         first_step = self.start.content["global_step"] if self.start else 0
@@ -228,6 +242,7 @@ class Run:
             progress_display(),
             self._stopwatch,
             checkpoints,
+            LambdaCallback(on_validation_start=self._note_engine),
         ]
         if self.config.gradients.enabled:
             callbacks.append(self._gradient_monitor)

@@ -12,20 +12,27 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from handgrad.conf.schema import OptimizerConfig
+from handgrad.devices.precision import has_float64
+from handgrad.devices.transfer import send
 from handgrad.errors import choose
 from handgrad.gradients.clipping import clip_by_norm_
 from handgrad.inputs.splits import Batch
+from handgrad.training.masking import counts, masked_mean
 from handgrad.training.metrics import MeanLoss
 from handgrad.training.optimizers import OPTIMIZERS, SCHEDULES, Schedule, make_optimizer
 
 STAGES = ("train", "val", "test")
+FUSING_DEVICES = ("cpu", "cuda")  # where a fused optimizer is used
 
 
 class Score(NamedTuple):
-    """How a model did on one batch. The metrics compare `answers` with `truths`."""
+    """How a model did on one batch. The metrics compare `answers` with `truths`.
+
+    A truth of −1 or NaN, and its answer, are left out of the metrics.
+    """
 
     loss: Tensor  # the mean over the targets that count
-    targets: int  # how many targets count
+    targets: Tensor  # how many targets count
     answers: Tensor
     truths: Tensor
 
@@ -69,22 +76,33 @@ class Task(LightningModule):
         # The loss, answers and truths of each training step since the last one that was logged.
         self._recent: list[tuple[Tensor, Tensor, Tensor]] = []
 
+    def setup(self, stage: str) -> None:
+        if not has_float64(self.trainer.strategy.root_device):
+            for metric in self.metrics.values():
+                metric.set_dtype(torch.float32)
+
     def forward(self, *inputs: Tensor) -> Tensor:
+        """A batch's lengths come on the CPU. They join x, unless the model asks for them there."""
+        if not getattr(self.model, "lengths_on_cpu", False):
+            inputs = tuple(_beside(inputs[0], other) for other in inputs)
         return self.model(*inputs)
 
     def output(self, stage: str, inputs: Sequence[Tensor], first: bool) -> Tensor:
         """The model's output for one batch. `first` is true for the first batch of an epoch."""
-        return self.model(*inputs)
+        return Task.forward(self, *inputs)
 
     def score(self, output: Tensor, y: Tensor, masked: bool) -> Score:
         raise NotImplementedError
 
-    def mean_loss(self, output: Tensor, y: Tensor) -> Tensor:
-        if len(y) == 0:
-            # Under DDP a process may get no target that counts, and must still run backward.
-            # The output is empty then, so its sum is a zero that is connected to the weights.
-            return output.sum()
-        return self.loss(output, y)
+    def right_output(self, output: Tensor) -> Tensor:
+        """What one row of `output` would be if it were a perfect answer to the target 0."""
+        return output.new_zeros(output.shape[1:])
+
+    def mean_loss(self, output: Tensor, y: Tensor, masked: bool) -> tuple[Tensor, Tensor]:
+        """The mean loss over the targets that count, and their number."""
+        if masked:
+            return masked_mean(self.loss, output, y, self.right_output)
+        return self.loss(output, y), torch.full((), y.numel(), device=y.device)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         *inputs, y = batch
@@ -97,13 +115,13 @@ class Task(LightningModule):
         self._recent.append((loss.detach(), score.answers, score.truths))
         return loss
 
-    def _mean_over_processes(self, loss: Tensor, targets: int) -> Tensor:
+    def _mean_over_processes(self, loss: Tensor, targets: Tensor) -> Tensor:
         """A loss whose value is the mean over the targets of all processes.
 
         Its gradient is this process's share of that mean's. DDP gives each process's gradient the
         same weight, so the loss is first scaled by how many of the targets this process has.
         """
-        sums = torch.stack([loss.detach() * targets, loss.new_tensor(targets)])
+        sums = torch.stack([loss.detach() * targets, targets.to(loss.dtype)])
         total_loss, total_targets = self.trainer.strategy.reduce(sums, reduce_op="sum")
         share = loss * targets * self.trainer.world_size / total_targets
         gradient_only = share - share.detach()  # Its value is zero.
@@ -118,23 +136,29 @@ class Task(LightningModule):
         return move_data_to_device({"recent": self._recent, "metrics": states}, torch.device("cpu"))
 
     def set_position(self, position: dict[str, Any]) -> None:
-        position = move_data_to_device(position, self.device)
-        self._recent = position["recent"]
+        self._recent = [
+            (send(loss, self.device), send(answers, self.device), send(truths, self.device))
+            for loss, answers, truths in position["recent"]
+        ]
         for name, state in position["metrics"].items():
             metric = self.metrics[f"train/{name}"]
             for key in metric.metric_state:
-                setattr(metric, key, state[key])
+                setattr(metric, key, send(state[key], self.device))
+
+    def is_logging_step(self) -> bool:
+        """Logging costs as much as a small model's step, and waits for a GPU. So it is rare."""
+        every = getattr(self.trainer, "log_every_n_steps", 0) or 50
+        return (self.global_step + 1) % every == 0 or self.trainer.is_last_batch
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        """Log several steps at once, because logging costs as much as a small model's step."""
-        every = getattr(self.trainer, "log_every_n_steps", 0) or 50
-        is_due = (self.global_step + 1) % every == 0 or self.trainer.is_last_batch
+        """Log all the steps since the last logging step."""
         # The list is empty for a second optimizer, and for a subclass with its own training_step.
-        if not is_due or not self._recent:
+        if not self.is_logging_step() or not self._recent:
             return
         losses, answers, truths = zip(*self._recent, strict=True)
         self._recent.clear()
-        self.log("train/loss", torch.stack(losses).mean(), prog_bar=True)
+        # Lightning reads the progress bar's numbers again at every step, so they go to the CPU.
+        self.log("train/loss", torch.stack(losses).mean().cpu(), prog_bar=True)
         self.log("train/lr", optimizer.param_groups[0]["lr"])
         self._measure("train/", torch.cat(answers), torch.cat(truths))
         for name in self.metric_names:
@@ -150,10 +174,10 @@ class Task(LightningModule):
         *inputs, y = batch
         output = self.output(stage, inputs, first=batch_idx == 0)
         score = self.score(output, y, masked=True)
-        self.metrics[f"{stage}/loss"].update(score.loss, torch.tensor(score.targets))
+        self.metrics[f"{stage}/loss"].update(score.loss, score.targets)
         self._measure(f"{stage}/", score.answers, score.truths)
         if stage == "test" and self.baseline is not None:
-            guess = self.score(self.baseline.to(y.device).expand_as(output), y, masked=True)
+            guess = self.score(send(self.baseline, y.device).expand_as(output), y, masked=True)
             self._measure("test/baseline_", guess.answers, guess.truths)
         if batch_idx == 0:
             self._log_at_epoch_end(stage)
@@ -166,6 +190,9 @@ class Task(LightningModule):
                 self.log(name, metric, prog_bar=name in in_progress_bar)
 
     def _measure(self, prefix: str, answers: Tensor, truths: Tensor) -> None:
+        known = counts(truths)
+        if not known.all():
+            answers, truths = answers[known], truths[known]
         if len(truths) == 0:
             return
         for name in self.metric_names:
@@ -177,7 +204,7 @@ class Task(LightningModule):
         scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
         real = all(p.is_floating_point() for p in self.parameters())
         sparse = any(getattr(module, "sparse", False) is True for module in self.modules())
-        return self.device.type in ("cpu", "cuda") and real and not scaled and not sparse
+        return self.device.type in FUSING_DEVICES and real and not scaled and not sparse
 
     def configure_optimizers(self) -> Any:
         fused = True if self._can_fuse_optimizer() else None  # None leaves the choice to torch.
@@ -196,3 +223,8 @@ class Task(LightningModule):
             nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
         elif gradient_clip_val:
             clip_by_norm_(self.parameters(), gradient_clip_val)
+
+
+def _beside(x: Any, other: Any) -> Any:
+    """`other` on x's device. A user's own loader may give inputs that are not tensors."""
+    return send(other, x.device) if torch.is_tensor(x) and torch.is_tensor(other) else other

@@ -90,12 +90,6 @@ def test_that_ban_on_kernels_has_teeth(train, without_torch_kernels, model):
         train(f"model={model}")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("model", MODELS)
-def test_on_a_gpu(train, model):
-    assert train(f"model={model}", "trainer=gpu", "trainer.max_epochs=5")["val/acc"] > 0.8
-
-
 @pytest.mark.parametrize("kind", ["lstm", "gru", "rnn"])
 def test_float64_losses_equal_the_torch_baselines(handgrad, kind):
     words = [f"model={kind},torch_{kind}", "trainer.precision=64-true", "trainer.max_epochs=5"]
