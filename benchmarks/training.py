@@ -1,6 +1,7 @@
 """An epoch of Fashion-MNIST with gradient tracking, beside the usual Lightning script."""
 
 import io
+import struct
 from contextlib import redirect_stdout
 from itertools import pairwise
 from pathlib import Path
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from handgrad.conf.schema import Config, GradientsConfig, OptimizerConfig, TrainerConfig
+from handgrad.datamodules.mnist import FILES
 from handgrad.models.reading import AsSequence
 from handgrad.models.sequence import SequenceModel
 from handgrad.training.progress import Stopwatch
@@ -29,6 +31,19 @@ MODELS: dict[str, dict[str, Any]] = {
     "lenet": {},
     "lstm": {"hidden_size": 64},
 }
+
+
+def generate_images(folder: Path, scale: float) -> None:
+    """Write random images and labels in Fashion-MNIST's format, `scale` times as many as it has."""
+    random = torch.Generator().manual_seed(0)
+    arrays = []
+    for count in (round(60_000 * scale), round(10_000 * scale)):
+        arrays.append(torch.randint(256, (count, 28, 28), generator=random, dtype=torch.uint8))
+        arrays.append(torch.randint(10, (count,), generator=random, dtype=torch.uint8))
+    for name, array in zip(FILES, arrays, strict=True):
+        # The header says "unsigned bytes", and gives the number of dimensions and their sizes.
+        header = struct.pack(f">{array.dim() + 1}I", 0x800 + array.dim(), *array.shape)
+        (folder / name).write_bytes(header + array.numpy().tobytes())
 
 
 def _plain_model(name: str) -> nn.Module:

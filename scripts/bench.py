@@ -6,6 +6,8 @@ import warnings
 from argparse import Namespace
 from collections.abc import Iterable
 from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from handgrad.errors import UserError, require_positive, unknown
@@ -34,6 +36,7 @@ def parser() -> Parser:
     add("--epochs", type=int, default=1, help="in each of handgrad's runs (default: 1)")
     add("--scale", type=float, default=1, help="of the large inputs (default: 1)")
     add("--data-root", help="Fashion-MNIST's folder (default: download it)")
+    add("--generated", action="store_true", help="train on random images of Fashion-MNIST's size")
     add("--json", action="store_true", help="print JSON instead of tables")
     return parser
 
@@ -112,13 +115,17 @@ def bench_training(options: Namespace, device: Any) -> list[dict[str, Any]]:
     reuse_memory()
     warnings.filterwarnings("ignore", ".*does not have many workers")
     results = []
-    for name in training.MODELS:
-        print(f"{name}: {options.rounds} runs of each script", file=sys.stderr, flush=True)
-        results.append(
-            training.time_epoch(name, options.data_root, device, options.rounds, options.epochs)
-        )
+    with TemporaryDirectory() as folder:
+        root = options.data_root
+        if options.generated:
+            training.generate_images(Path(folder), options.scale)
+            root = folder
+        for name in training.MODELS:
+            print(f"{name}: {options.rounds} runs of each script", file=sys.stderr, flush=True)
+            results.append(training.time_epoch(name, root, device, options.rounds, options.epochs))
     if not options.json:
-        print(f"\nSeconds for an epoch of Fashion-MNIST at batch {training.BATCH}\n")
+        images = "generated images" if options.generated else "Fashion-MNIST"
+        print(f"\nSeconds for an epoch of {images} at batch {training.BATCH}\n")
         _print_rows([_epoch_row(result) for result in results])
     return results
 
@@ -191,6 +198,8 @@ def run(words: list[str]) -> None:
     require_positive(**{"--rounds": options.rounds, "--epochs": options.epochs})
     if not 0.005 <= options.scale <= 10:
         raise UserError(f"--scale must be from 0.005 to 10, got {options.scale}")
+    if options.generated and options.data_root:
+        raise UserError("--generated and --data-root both say which images to use: choose one")
     for suite in options.suites:
         if suite not in SUITES:
             raise unknown("suite", suite, SUITES)

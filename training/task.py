@@ -82,14 +82,11 @@ class Task(LightningModule):
                 metric.set_dtype(torch.float32)
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        """A batch's lengths come on the CPU. They join x, unless the model asks for them there."""
-        if not getattr(self.model, "lengths_on_cpu", False):
-            inputs = tuple(_beside(inputs[0], other) for other in inputs)
-        return self.model(*inputs)
+        return _call(self.model, inputs)
 
     def output(self, stage: str, inputs: Sequence[Tensor], first: bool) -> Tensor:
         """The model's output for one batch. `first` is true for the first batch of an epoch."""
-        return Task.forward(self, *inputs)
+        return _call(self.model, inputs)
 
     def score(self, output: Tensor, y: Tensor, masked: bool) -> Score:
         raise NotImplementedError
@@ -225,6 +222,10 @@ class Task(LightningModule):
             clip_by_norm_(self.parameters(), gradient_clip_val)
 
 
-def _beside(x: Any, other: Any) -> Any:
-    """`other` on x's device. A user's own loader may give inputs that are not tensors."""
-    return send(other, x.device) if torch.is_tensor(x) and torch.is_tensor(other) else other
+def _call(model: nn.Module, inputs: Sequence[Any]) -> Tensor:
+    """A batch's lengths come on the CPU. They join x, unless the model asks for them there."""
+    x, *others = inputs
+    # A user's own loader may give inputs that are not tensors.
+    if torch.is_tensor(x) and not getattr(model, "lengths_on_cpu", False):
+        others = [send(other, x.device) if torch.is_tensor(other) else other for other in others]
+    return model(x, *others)

@@ -11,6 +11,8 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.flop_counter import FlopCounterMode
 
 from handgrad.benchmarks import measure
+from handgrad.benchmarks.training import generate_images
+from handgrad.datamodules import DATA
 from handgrad.models import RecurrentLayer
 from support import idx_files
 
@@ -92,6 +94,19 @@ def test_training(handgrad):
         Path(name).write_bytes(content)
     outcome = handgrad("bench", "training", "--rounds", "1", "--data-root", ".", "--json")
     assert [row["model"] for row in json.loads(outcome.out)["training"]] == ["mlp", "lenet", "lstm"]
+
+
+def test_generated_images_stand_in_for_fashion_mnist():
+    generate_images(Path(), scale=0.01)
+    data = DATA.build("fashion_mnist", root=".")
+    assert [len(data.splits[name]) for name in ("train", "val", "test")] == [540, 60, 100]
+    assert (data.data_shape.input_shape, data.data_shape.output_size) == ((1, 28, 28), 10)
+
+
+@pytest.mark.long
+def test_training_on_generated_images(handgrad):
+    outcome = handgrad("bench", "training", "--rounds", 1, "--generated", "--scale", 0.005)
+    assert "an epoch of generated images" in outcome.out
 
 
 @pytest.mark.long

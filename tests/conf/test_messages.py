@@ -66,6 +66,7 @@ MISTAKES = {
     "bench --cell conv": "RecurrentLayer",
     "compare torch.nn:Linear": "must be made and called as",
     "describe -m seed=1,2": "leave out -m",
+    "bench training --generated --data-root .": "choose one",
     "compare lsmt": "did you mean 'lstm'",
     "compare lstm --steps 0": "--steps",
     "compare lstm --dtype int8": "--dtype",
@@ -76,6 +77,8 @@ MISTAKES = {
 }
 if not torch.cuda.is_available():
     MISTAKES["train trainer=gpu"] = "needs a CUDA GPU"
+if not torch.backends.mps.is_available():
+    MISTAKES["train trainer.accelerator=mps"] = "needs a Mac's GPU"
 
 
 @pytest.mark.parametrize("command", MISTAKES)

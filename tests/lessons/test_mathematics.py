@@ -224,6 +224,8 @@ def test_the_syllabus_names_every_lesson_and_real_tests():
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda file: file.stem)
 def test_notebook(file):
-    executed = NotebookClient(nbformat.read(file, as_version=4), timeout=300).execute()
+    notebook = nbformat.read(file, as_version=4)
+    client = NotebookClient(notebook, timeout=300, skip_cells_with_tag="starts-a-server")
+    executed = client.execute()
     outputs = [output for cell in executed.cells for output in cell.get("outputs", [])]
     assert any("image/png" in str(output.get("data")) for output in outputs)

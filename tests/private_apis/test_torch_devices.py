@@ -6,7 +6,12 @@ import sys
 import pytest
 import torch
 
-from handgrad.private_apis.torch_devices import onednn_has_bfloat16, skip_graph_capture_check
+from handgrad.private_apis.torch_devices import (
+    can_skip_steps,
+    onednn_has_bfloat16,
+    skip_graph_capture_check,
+    skip_steps_while,
+)
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
@@ -46,3 +51,20 @@ def test_a_step_no_longer_looks_for_an_accelerator(monkeypatch, kind):
     skip_graph_capture_check(optimizer)
     optimizer.step()
     assert not searches
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW])
+def test_a_fused_optimizer_skips_steps_while_the_flag_is_up(kind):
+    weight, flag = torch.nn.Parameter(torch.ones(3)), torch.zeros(())
+    assert not can_skip_steps(kind([weight]))
+    optimizer = kind([weight], lr=0.5, fused=True)
+    assert can_skip_steps(optimizer)
+    skip_steps_while(optimizer, flag)
+    weight.grad = torch.ones(3)
+    optimizer.step()
+    after_one_step = weight.tolist()
+    assert after_one_step == pytest.approx([0.5] * 3, abs=0.01)
+    flag.fill_(1)
+    weight.grad.fill_(torch.nan)
+    optimizer.step()
+    assert weight.tolist() == after_one_step

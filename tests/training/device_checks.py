@@ -274,7 +274,8 @@ def test_a_run_goes_from_the_cpu_to_the_device_and_back(handgrad, train):
 @pytest.mark.parametrize("minutes", [2, 0])
 def test_divergence_is_found_where_it_began(handgrad, minutes):
     """The loss fails some steps before it is read, in a layer that is not the first."""
-    words = settings("table", "model=mlp optimizer=sgd optimizer.lr=1e20")
+    words = settings("table", "model=mlp optimizer=adam optimizer.lr=1e11")
+    words += ["model.hidden_sizes=[16,16,16,16]"]
     words += ["trainer.max_epochs=1", f"trainer.checkpoint_minutes={minutes}"]
     errors, saved = {}, {}
     for name in ("cpu", "gpu"):
@@ -317,8 +318,8 @@ def test_sample(handgrad, train):
 def test_pictures(train_there):
     train_there(*settings("images", "model=lenet"))
     tags = events("run").Tags()
-    assert {"test/confusion", "feature_maps/features.conv1"} <= set(tags["images"])
-    assert "grad/model.features.conv1.weight" in tags["histograms"]
+    assert {"test/confusion", "feature_maps/lenet.features.conv1"} <= set(tags["images"])
+    assert "grad/model.lenet.features.conv1.weight" in tags["histograms"]
 
 
 def test_pictures_of_a_recurrent_classifier(train_there, device):

@@ -91,9 +91,11 @@ def test_a_masked_loss_equals_torchs(labels, smoothing):
     options = {"ignore_index": -1, "label_smoothing": smoothing, "reduction": "sum"}
     right = torch.nn.functional.cross_entropy(scores, y, **options) / known
     loss = torch.nn.CrossEntropyLoss(label_smoothing=smoothing) if smoothing else CrossEntropyLoss()
-    found = masked_mean(loss, scores.to(DEVICE), y.to(DEVICE), certain_of_class_0)[0].cpu()
-    torch.testing.assert_close(found, right)
-    torch.testing.assert_close(*(torch.autograd.grad(value, scores) for value in (found, right)))
+    there = scores.detach().to(DEVICE).requires_grad_()
+    found, _ = masked_mean(loss, there, y.to(DEVICE), certain_of_class_0)
+    found.backward()
+    right.backward()
+    torch.testing.assert_close([found.detach().cpu(), there.grad.cpu()], [right, scores.grad])
 
 
 @pytest.mark.parametrize(

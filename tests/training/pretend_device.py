@@ -40,6 +40,7 @@ class Backend:
 
 _setup_privateuseone_for_python_backend(NAME, Backend())
 DEVICE = torch.device(NAME, 0)
+torch.autograd.set_multithreading_enabled(False)  # A device's own thread can abort the process.
 
 # The host must wait for the result of these, or for its shape.
 WAITING = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.nonzero, aten.masked_select}
