@@ -11,6 +11,8 @@ from torch import Tensor
 @cache
 def has_float64(device: torch.device) -> bool:
     """Apple's GPUs do not."""
+    if device.type in ("cpu", "cuda"):
+        return True
     try:
         torch.empty(0, dtype=torch.float64, device=device)
     except TypeError:

@@ -25,7 +25,8 @@ def skip_graph_capture_check(optimizer: Optimizer) -> None:
 
 def can_skip_steps(optimizer: Optimizer) -> bool:
     """Whether `skip_steps_while` works for this optimizer."""
-    return all(group.get("fused") for group in optimizer.param_groups)
+    # The groups may come from a checkpoint, and the defaults are what this device was given.
+    return all(options.get("fused") for options in (optimizer.defaults, *optimizer.param_groups))
 
 
 def skip_steps_while(optimizer: Optimizer, flag: Tensor) -> None:

@@ -32,7 +32,7 @@ def masked_mean(
     # So each such row becomes a perfect answer to the target 0, which sends back no gradient.
     filler = right_output(output)
     known_rows = known.view(-1, *[1] * filler.dim())
-    total = len(y) * loss(output.where(known_rows, filler), y.where(known, 0))
+    total = len(y) * loss(output.where(known_rows, filler), y.masked_fill(~known, 0))
     # A perfect answer has no loss either, unless the loss has been edited.
     fillers_total = (len(y) - count) * loss(filler[None], y.new_zeros(1))
     return (total - fillers_total) / count.clamp(min=1), count

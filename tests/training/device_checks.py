@@ -25,7 +25,7 @@ from handgrad.storage.trained import load
 from handgrad.training import run as run_module
 from handgrad.training.checkpoints import Checkpoints
 from handgrad.training.task import Task
-from support import events, scalars
+from support import ROOT, events, scalars
 
 # Each has about six batches in an epoch.
 DATA = {
@@ -119,7 +119,7 @@ def train_there(train, device, monkeypatch):
             trainer = make_trainer(*arguments)
             if not may_wait:
                 trainer.log_every_n_steps = LOG_EVERY
-                trainer.callbacks.append(without_waits)
+                trainer.callbacks.insert(0, without_waits)
             return trainer
 
         with monkeypatch.context() as patch:
@@ -161,7 +161,7 @@ def test_a_run_equals_the_cpus_and_never_waits(train, train_there, data, words):
 
 
 def test_these_runs_cover_every_model():
-    models = {file.stem for file in Path(run_module.__file__).parents[1].glob("conf/model/*.yaml")}
+    models = {file.stem for file in ROOT.glob("conf/model/*.yaml")}
     assert {words.split()[0].removeprefix("model=") for _, words in RUNS} == models
     assert {data for data, _ in RUNS} == set(DATA)
 

@@ -29,10 +29,6 @@ def device(monkeypatch):
     for module in ("training.run", "training.evaluation"):
         monkeypatch.setattr(f"handgrad.{module}.Trainer", pretend_device.Trainer)
     monkeypatch.setattr("handgrad.training.task.FUSING_DEVICES", ("cpu", NAME))
-    # The runs on the CPU would otherwise spend most of their time compiling.
-    monkeypatch.setattr(
-        "handgrad.models.recurrent.engines.choice.COMPILED_BY_DEFAULT", (), raising=False
-    )
     forbidden = False
 
     def forbid_waits(forbid):

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -12,5 +13,6 @@ def test_the_device_checks_pass_on_a_pretend_device(tmp_path):
     """They get a process of their own, because torch cannot forget a device."""
     checks = ROOT / "tests/training/pretend_checks.py"
     command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path / 'runs'}", checks]
-    result = subprocess.run(command, capture_output=True, text=True)
+    without_gpus = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=without_gpus, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
