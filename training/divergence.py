@@ -14,6 +14,9 @@ from handgrad.gradients.diagnosis import finding, non_finite_remedy
 from handgrad.inputs.splits import Batch
 from handgrad.private_apis.torch_devices import can_skip_steps, skip_steps_while
 
+# The batches of unchecked steps are kept. Beyond this many bytes of them, the check comes early.
+MOST_KEPT = 2**28
+
 
 class Diverged(UserError):
     def __init__(self, loss_name: str, where: str, step: int, lr: float, recurrent: bool) -> None:
@@ -73,7 +76,7 @@ class StopOnDivergence(Callback):
             self._diverged.masked_fill_(~loss.isfinite(), 1)
 
     def on_before_optimizer_step(self, trainer: Trainer, task: Any, optimizer: Optimizer) -> None:
-        if self._diverged is None or task.is_logging_step():
+        if self._diverged is None or task.is_logging_step() or self._bytes_kept() > MOST_KEPT:
             self._check(trainer, task)
 
     def on_save_checkpoint(
@@ -84,6 +87,10 @@ class StopOnDivergence(Callback):
     def on_validation_end(self, trainer: Trainer, task: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.callback_metrics["val/loss"].isfinite():
             self._stop("validation loss", trainer, task, self._inputs, trainer.global_step)
+
+    def _bytes_kept(self) -> int:
+        """An estimate, which takes every batch to be as large as the current one."""
+        return len(self._unchecked) * self._inputs[0].nbytes
 
     def _check(self, trainer: Trainer, task: LightningModule) -> None:
         if self._diverged is None or self._diverged.item():

@@ -175,6 +175,12 @@ def test_a_planted_wait_is_noticed(train_there, monkeypatch):
         train_there(*settings("table", "model=mlp"))
 
 
+def test_large_batches_are_checked_early_and_not_kept(train_there, monkeypatch):
+    monkeypatch.setattr("handgrad.training.divergence.MOST_KEPT", 1)
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        train_there(*settings("table", "model=mlp"))
+
+
 @pytest.mark.parametrize(
     ("data", "words"), [("images", f"model=mlp {DISTORTED}"), ("step labels", "model=rnn")]
 )
