@@ -227,8 +227,11 @@ def test_torchs_lstm_does_not_use_float16_without_a_loss_scaler(train_there):
     assert dtypes == {torch.float32}
 
 
-def test_a_run_records_the_engine_that_trained_it(train_there, device):
-    """The last call of this model is for a sample, which runs one step at a time."""
+def test_a_run_records_the_engine_that_trained_it(train_there, device, monkeypatch):
+    def test_with_another_engine(task):
+        task.model.recurrent.engine = "autograd"
+
+    monkeypatch.setattr(Task, "on_test_start", test_with_another_engine)
     train_there(*settings("text", "model=rnn"))
     assert json.loads(Path("run/run.json").read_text())["engine"] in device.engines
 
