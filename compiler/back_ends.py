@@ -8,6 +8,8 @@ import torch
 
 from handgrad.compiler.request import BackEnd
 
+NOT_READY = "on this GPU, where none of its kernels passed the check"
+
 
 @cache
 def back_end(device_type: str) -> BackEnd:
@@ -19,13 +21,6 @@ def unsupported(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why no back end can run there, as the end of "it cannot run ..."."""
     if device.type not in ("cpu", "cuda"):
         return f"on device {device}"
-    if device.type == "cuda" and not _has_triton():
-        return "on CUDA without Triton"
     if device.type == "cuda" and dtype == torch.float64:
         return "in float64 on CUDA"
     return None
-
-
-@cache
-def _has_triton() -> bool:
-    return find_spec("triton") is not None

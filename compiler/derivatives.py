@@ -163,6 +163,9 @@ class _Sweep:
     def _joined(self, width: int, slices: list[tuple[int, Value]]) -> Value:
         """The gradients of a value's slices, end to end, with zeros where it was not used."""
         edges = {0, width}.union(*({start, start + d.width} for start, d in slices))
+        size, *other_sizes = {d.width for _, d in slices}
+        if not other_sizes and all(edge % size == 0 for edge in edges):
+            edges.update(range(0, width, size))  # threads can share pieces of one width
         pieces = []
         for left, right in pairwise(sorted(edges)):
             terms = [

@@ -8,6 +8,8 @@ from functools import partial, reduce
 from math import log, pi, sqrt
 from typing import Any
 
+import numpy as np
+
 from handgrad.compiler.graph import Obstacle, Value
 
 Operand = Value | float
@@ -77,7 +79,9 @@ def hardtanh(x: Value, min_val: Operand = -1.0, max_val: Operand = 1.0) -> Value
 
 
 def hardsigmoid(x: Value) -> Value:
-    return hardtanh(x + 3, 0, 6) / 6
+    """In torch, its slope is a sixth rounded to float32, even in float64."""
+    y, slope = hardtanh(x + 3, 0, 6), float(np.float32(1 / 6))
+    return y * slope + y.then("detach") * (1 / 6 - slope)
 
 
 def threshold(x: Value, threshold: Operand, value: Operand) -> Value:
@@ -173,7 +177,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "leaky_relu": leaky_relu,
     "hardtanh": hardtanh,
     "hardsigmoid": hardsigmoid,
-    "hardswish": lambda x: x * hardsigmoid(x),
+    "hardswish": lambda x: x * hardtanh(x + 3, 0, 6) / 6,
     "elu": elu,
     "celu": lambda x, alpha=1.0: alpha * elu(x / alpha),
     "selu": lambda x: 1.0507009873554805 * elu(x, 1.6732632423543772),

@@ -53,12 +53,18 @@ def _compute(
     groups = {"input": arrays.inputs, "previous": arrays.states, "vector": arrays.vectors}
     if operation in groups:
         return groups[operation][detail.array].narrow(-1, detail.start, value.width)
-    if operation in ("constant", "number"):
-        number = float(detail) if operation == "constant" else numbers[detail]
-        return arrays.states[0].new_full((), number)
+    if operation == "number":
+        return arrays.states[0].new_full((), numbers[detail])
     if operation == "slice":
         return operands[0].narrow(1, detail, value.width)
     if operation == "product":
         rows = arrays.matrices[detail.array].narrow(0, detail.row, value.width)
         return operands[0] @ rows.narrow(1, detail.column, operands[0].shape[1]).T
-    return (_OWN.get(operation) or getattr(torch, operation))(*operands)
+    return compute(value, operands, arrays.states[0])
+
+
+def compute(value: Value, operands: list[Tensor], like: Tensor) -> Tensor:
+    """One operation of a row stage."""
+    if value.operation == "constant":
+        return like.new_full((), float(value.detail))
+    return (_OWN.get(value.operation) or getattr(torch, value.operation))(*operands)

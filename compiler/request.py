@@ -1,6 +1,6 @@
 """What a back end is given, and what it returns, for one direction of one layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -55,7 +55,10 @@ class Results(NamedTuple):
 
 
 class BackEnd(Protocol):
-    """Each back end is a module with these two functions."""
+    """Each back end is a module with these functions."""
+
+    def is_ready(self, call: Callable[[], tuple[Request, Arrays]]) -> bool:
+        """Whether it has kernels that can be trusted. It looks at the call only if it must."""
 
     def forward(self, request: Request, arrays: Arrays, keep: bool) -> Results: ...
 

@@ -1,8 +1,8 @@
 """A step's two passes as stages, and what the forward pass keeps for the backward pass."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from handgrad.compiler.derivatives import Wanted, derive
 from handgrad.compiler.graph import Part, Step, Value, in_order
@@ -108,6 +108,16 @@ class Schedule:
             results={part: (y, stager.results[y]) for part, y in step.outputs.items()},
             record=self._fields,
         )
+
+    @cached_property
+    def everything(self) -> Wanted:
+        shapes = self.step.shapes
+        return Wanted(frozenset(range(len(shapes.inputs))), frozenset(range(len(shapes.matrices))))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A hand-written backward pass is a function, so another process gets its stages."""
+        self.backward(self.everything)
+        return vars(self) | {"step": replace(self.step, hand_written=None)}
 
     def backward(self, wanted: Wanted) -> Pass:
         if wanted not in self._backward:

@@ -111,7 +111,8 @@ class Stager:
         self._rows: dict[tuple[Phase, int, int], RowStage] = {}  # by phase, level and width
         self._products: dict[Value, ProductStage] = {}
         self._slots: dict[Value, Slot] = {}  # where later stages find a value
-        self._lasting = self._read_outside_the_loop(results)
+        recorded = {value: slot for value, slot in self._stores if slot.area == Area.RECORD}
+        self._lasting = self._read_outside_the_loop([x for x in results if x not in recorded])
 
         for value in self._values:
             self._level[value] = self._earliest_level(value)
@@ -120,7 +121,7 @@ class Stager:
             self._store(value, slot)
         for value in self._values:
             self._emit(value)
-        self.results = {value: self._find(value, Phase.AFTER) for value in results}
+        self.results = {x: recorded.get(x) or self._find(x, Phase.AFTER) for x in results}
 
     def stages(self, phase: Phase) -> tuple[Stage, ...]:
         found: list[tuple[int, Stage]] = []

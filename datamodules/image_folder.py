@@ -12,7 +12,7 @@ from handgrad.datamodules.splitting import Shares, three_ways
 from handgrad.errors import UserError
 from handgrad.inputs.arrays import images
 from handgrad.inputs.arrays.preparation import ArrayPreparation, as_labels
-from handgrad.inputs.files import cache_folder
+from handgrad.devices.cache import cache_folder
 from handgrad.inputs.scaling import Scaler
 from handgrad.inputs.splits import Split
 from handgrad.inputs.targets import Classes

@@ -12,7 +12,7 @@ from handgrad.datamodules.base import DATA
 from handgrad.datamodules.tensors import Examples, TensorData
 from handgrad.errors import UserError
 from handgrad.inputs.arrays import idx
-from handgrad.inputs.files import cache_folder
+from handgrad.devices.cache import cache_folder
 
 FILES = (
     "train-images-idx3-ubyte",

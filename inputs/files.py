@@ -10,11 +10,6 @@ from handgrad.errors import UserError
 MOST_TEXT_BYTES = 2**31
 
 
-def cache_folder() -> Path:
-    """Where downloads are kept, and images that do not fit in memory."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "handgrad"
-
-
 def existing_file(path: str | Path, most_bytes: int) -> Path:
     path = Path(path).expanduser()
     try:

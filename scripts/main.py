@@ -17,6 +17,7 @@ COMMANDS = {
     "list": "the experiments, models, data sets, lessons and other choices",
     "describe": "each layer's output shape, parameters and receptive field",
     "compare": "check hand-written layers against torch.nn and finite differences",
+    "derive": "print a cell's backward pass as Python",
     "report": "diagnose runs, and write their pictures to one HTML page",
     "explain": "a worked example of the mathematics, step by step",
     "evaluate": "score a trained run on its test data, or on a new file",

@@ -17,6 +17,7 @@ RECORD = "run.json"  # what ran: engine, device, versions, and a hash of the dat
 HISTORY = "gradients{}.jsonl"  # what the gradient monitor measured, for each optimizer
 DIAGNOSIS = "diagnosis.json"
 SOURCE = "source"  # a copy of the files that hold the user's own model
+KERNELS = "kernels"  # on a GPU, which form of each cell's kernels the run uses
 CHECKPOINTS = "checkpoints"
 
 

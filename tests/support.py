@@ -5,12 +5,14 @@ import inspect
 import struct
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.functional import leaky_relu, silu
 from torch.nn.utils.rnn import PackedSequence
 
+from handgrad.compiler import cpu
 from handgrad.models import Equations, RecurrentLayer
 
 ROOT = Path(__file__).parent.parent
@@ -133,3 +135,10 @@ def edit(monkeypatch, function, old, new):
     assert old in source
     exec(source.replace(old, new), function.__globals__, names)
     monkeypatch.setattr(function, "__code__", names[function.__name__].__code__)
+
+
+def schedule_of(layer):
+    """What the compiler makes of a layer with 3 inputs."""
+    with mock.patch.object(cpu, "forward", wraps=cpu.forward) as forward:
+        layer(torch.randn(2, 2, 3))
+    return forward.call_args.args[0].schedule

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from handgrad.conf.schema import Config
 from handgrad.devices.choice import choose_device
+from handgrad.devices.cache import keeping_verdicts_in
 from handgrad.errors import UserError, choose
 from handgrad.gradients import Finding, GradientMonitor
 from handgrad.gradients.diagnosis import with_one_remedy
@@ -93,7 +94,7 @@ class Run:
         checkpoints = self._make_checkpoints(folder)
         trainer = self._make_trainer(logger, checkpoints)
         precision = computing_in(self.config.trainer.precision, self.task.model, self.device)
-        with self._signals.deferred(), precision:
+        with self._signals.deferred(), precision, keeping_verdicts_in(folder / files.KERNELS):
             self._train(trainer, folder)
             training_metrics = checkpoints.latest | {
                 "train/seconds": self._stopwatch.seconds,

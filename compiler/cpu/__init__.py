@@ -1,7 +1,7 @@
 """The CPU back end: hands the tensors' addresses and a plan to the time loop."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -16,6 +16,10 @@ from handgrad.compiler.derivatives import Wanted
 from handgrad.compiler.request import Arrays, Request, Results
 from handgrad.compiler.schedule import Pass, Schedule
 from handgrad.compiler.steps import Steps
+
+
+def is_ready(call: Callable[[], tuple[Request, Arrays]]) -> bool:
+    return True
 
 
 def forward(request: Request, arrays: Arrays, keep: bool) -> Results:

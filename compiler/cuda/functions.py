@@ -1,19 +1,18 @@
-"""A cell's `step` and `step_backward` as Triton functions, written out from their instructions."""
+"""A graph's operations in Triton, and the way from a kernel's text to a kernel."""
+
+# mypy: disable-error-code="no-untyped-def"
 
 import hashlib
 import linecache
-from collections.abc import Mapping, Sequence
-from functools import cache, partialmethod
+from functools import cache
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from handgrad.compiler.program import Program, Programs
-
 
 @triton.jit
-def tanh(x):  # type: ignore[no-untyped-def]
+def tanh(x):
     """Near 0 the exponential form cancels, so Lambert's continued fraction takes over."""
     s = x * x
     near = x * (945 + s * (105 + s)) / (945 + s * (420 + 15 * s))
@@ -21,67 +20,49 @@ def tanh(x):  # type: ignore[no-untyped-def]
     return tl.where(tl.abs(x) < 0.625, near, tl.where(x < 0, -far, far))
 
 
-class Source:
-    """A back end for `Program.evaluate` whose values are the names of variables."""
-
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-
-    def _line(self, template: str, *arguments: Any) -> str:
-        name = f"v{len(self.lines)}"
-        self.lines.append(f"    {name} = {template.format(*arguments)}")
-        return name
-
-    load = partialmethod(_line, "{}")
-    constant = partialmethod(_line, "tl.full(zero.shape, float('{}'), tl.float32)")
-    add, sub = partialmethod(_line, "{} + {}"), partialmethod(_line, "{} - {}")
-    mul, div = partialmethod(_line, "{} * {}"), partialmethod(_line, "{} / {}")
-    abs, sqrt = partialmethod(_line, "tl.abs({})"), partialmethod(_line, "tl.sqrt({})")
-    exp, log = partialmethod(_line, "tl.exp({})"), partialmethod(_line, "tl.log({})")
-    sigmoid, tanh = partialmethod(_line, "1 / (1 + tl.exp(-{}))"), partialmethod(_line, "tanh({})")
-    less = partialmethod(_line, "({} < {}).to(tl.float32)")
-    at_most = partialmethod(_line, "({} <= {}).to(tl.float32)")
-    where = partialmethod(_line, "tl.where({} != 0, {}, {})")
+@triton.jit
+def log1p(x):
+    """log(u) for the rounded u = 1 + x, plus the first-order term for what was rounded off."""
+    u = 1 + x
+    correction = (x - (u - 1)) / u
+    return tl.log(u) + tl.where(tl.abs(correction) < 1, correction, 0)
 
 
-def _items(group: str, names: Sequence[str]) -> dict[str, str]:
-    return {name: f"{group}[{place}]" for place, name in enumerate(names)}
+@triton.jit
+def power(x, y):
+    """A negative x has only whole powers, and the odd ones are negative."""
+    size = tl.exp(y * tl.log(tl.where(y == tl.floor(y), tl.abs(x), x)))
+    is_odd = y != 2 * tl.floor(y / 2)
+    return tl.where(y == 0, 1, tl.where((x < 0) & is_odd, -size, size))
 
 
-def _function(
-    signature: str, program: Program, sources: Mapping[str, str], *results: Sequence[str]
-) -> Any:
-    """A function that returns one flat tuple. A result that the program lacks is zero."""
-    source = Source()
-    values = program.evaluate(source, sources)
-    returned = "".join(f"{values.get(name, 'zero')}, " for names in results for name in names)
-    text = "\n".join([f"def cell(zero, {signature}):", *source.lines, f"    return ({returned})\n"])
-    file = f"<handgrad cell {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+TEMPLATES = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "neg": "-{}",
+    "copy": "{}",
+    "detach": "{}",
+    "less": "({} < {}).to(tl.float32)",
+    "at_most": "({} <= {}).to(tl.float32)",
+    "where": "tl.where({} != 0, {}, {})",
+    "maximum": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
+    "sigmoid": "1 / (1 + tl.exp(-{}))",
+    "softplus": "tl.where({0} < 0, 0, {0}) + log1p(tl.exp(-tl.abs({0})))",
+    "tanh": "tanh({})",
+    "log1p": "log1p({})",
+    "pow": "power({}, {})",
+    **{name: f"tl.{name}({{}})" for name in ("abs", "sqrt", "exp", "log", "sin", "cos", "erf", "floor")},
+}
+
+
+@cache
+def kernel_from(text: str) -> Any:
+    """The function `kernel` of that text. Another batch size or step never compiles it again."""
+    file = f"<handgrad kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     # Triton reads a function's source, so it must be able to find it.
     linecache.cache[file] = (len(text), None, text.splitlines(True), file)
-    namespace = {"tl": tl, "tanh": tanh, "__name__": __name__}
+    namespace = {"tl": tl, "tanh": tanh, "log1p": log1p, "power": power, "__name__": __name__}
     exec(compile(text, file, "exec"), namespace)
-    return triton.jit(namespace["cell"])
-
-
-@cache
-def step(programs: Programs) -> Any:
-    """Takes tuples of tiles, and returns the new states and then what is to be kept."""
-    x_terms, h_terms = _items("ax", programs.input_terms), _items("ah", programs.recurrent_terms)
-    sums = {name: f"{x_terms[name]} + {h_terms[name]}" for name in x_terms if name in h_terms}
-    sources = x_terms | h_terms | sums
-    sources |= _items("state", programs.previous) | _items("per_unit", programs.parameters)
-    return _function(
-        "ax, ah, state, per_unit", programs.forward, sources, programs.states, programs.kept
-    )
-
-
-@cache
-def step_backward(programs: Programs) -> Any:
-    """Returns the gradients of ax and of ah, gate by gate, of the states, and of the parameters."""
-    sources = _items("d", programs.incoming) | _items("previous", programs.previous)
-    sources |= _items("new", programs.states + programs.kept) | _items(
-        "per_unit", programs.parameters
-    )
-    results = programs.input_terms, programs.recurrent_terms, programs.previous, programs.parameters
-    return _function("d, previous, new, per_unit", programs.backward, sources, *results)
+    return triton.jit(namespace["kernel"], do_not_specialize=["batch", "turn"])

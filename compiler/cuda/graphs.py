@@ -1,54 +1,34 @@
-"""Replays a loop of small kernels as one CUDA graph, to save the cost of launching each."""
+"""Captures work as a CUDA graph, which launches all its kernels for the cost of one."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from threading import Lock
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import cache
+from typing import TypeVar
 
 import torch
 
-MOST_GRAPHS = 8  # each holds a copy of its inputs and outputs
+Result = TypeVar("Result")
 
 
-class Captured(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    inputs: list[Any]
-    outputs: Sequence[Any]
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
-_seen: OrderedDict[Hashable, Captured | None] = OrderedDict()
-_lock = Lock()
+def capture(work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result, Result]:
+    """Do the work once, which compiles its kernels, and then capture it without doing it.
 
-
-def replayed(key: Hashable, function: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:
-    """`function(*inputs)`, for tensors or None. `key` is all else that it depends on.
-
-    The first call with a key runs as it is, which compiles the kernels. The second is captured.
+    The results are the graph, the tensors that each replay fills, and what the work just gave.
+    `torch.cuda.graph` would wait for the GPU, and empty the memory cache.
     """
-    if not inputs[0].is_cuda or torch.cuda.is_current_stream_capturing():
-        return function(*inputs)
-    shapes = tuple(None if x is None else (x.shape, x.dtype, x.device) for x in inputs)
-    key = key, shapes, torch.cuda.current_stream(), torch.is_inference_mode_enabled()
-    with _lock:
-        if key not in _seen:
-            _seen[key] = None
-            if len(_seen) > MOST_GRAPHS:
-                _seen.popitem(last=False)
-            return function(*inputs)
-        _seen.move_to_end(key)
-        captured = _seen[key] = _seen[key] or _capture(function, inputs)
-        for fixed, given in zip(captured.inputs, inputs, strict=True):
-            if given is not None:
-                fixed.copy_(given.detach())
-        captured.graph.replay()
-        return [None if x is None else x.clone() for x in captured.outputs]
-
-
-def _capture(function: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Captured:
-    graph, fixed = (
-        torch.cuda.CUDAGraph(),
-        [None if x is None else x.detach().clone() for x in inputs],
-    )
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        outputs = function(*fixed)
-    return Captured(graph, fixed, outputs)
+    stream, current = _capture_stream(torch.cuda.current_device()), torch.cuda.current_stream()
+    graph = torch.cuda.CUDAGraph()
+    stream.wait_stream(current)
+    with torch.cuda.stream(stream):
+        given = work()
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            filled = work()
+        finally:
+            graph.capture_end()
+    current.wait_stream(stream)
+    return graph, filled, given

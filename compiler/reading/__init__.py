@@ -47,7 +47,7 @@ class Reading:
                 inputs.append(draw(steps.rows, source.width, dtype=x.dtype, device=x.device))
             else:
                 inputs.append(source(tape.tensors).to(x).repeat(steps.count, 1))
-        others = [tensor.to(x) for tensor in (*self.weights(tape), *states)]
+        others = [tensor.to(x).contiguous() for tensor in (*self.weights(tape), *states)]
         count, first_state = len(self.matrices), len(others) - len(states)
         return Arrays(inputs, others[:count], others[count:first_state], others[first_state:])
 

@@ -66,7 +66,12 @@ class Reader:
         self.step = Step(graph, shapes, dict(zip(leaves[1:], new, strict=True)), by_part)
 
     def labels(self, place: int) -> Tensor:
-        return self.elements.labels(self._operand(place))
+        """Those of a tensor whose first axis goes over the examples."""
+        operand = self._operand(place)
+        if isinstance(operand, Tensor):
+            return operand
+        examples = self._labels[0].reshape(self.elements.batch, -1)[:, 0].view(-1, *[1] * (operand.tensor.dim() - 1))
+        return self.elements.each(lambda weight, _: weight, operand, examples)
 
     def depends_on_examples(self, place: int) -> bool:
         return place in self._labels

@@ -7,7 +7,7 @@ computed it for the noted step, with its gradient's path, so later calls take it
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,22 @@ from handgrad.compiler.reading.tape import Tape
 
 LEAST_PATTERN_LIMIT = 1 << 14  # a matrix of zeros and ones may be this large, or as the weights are
 
-Source = Callable[[Sequence[Tensor]], Tensor]  # makes an array from a tape's tensors
+
+class Source(NamedTuple):
+    """Makes an array from one of a tape's tensors, by a chain of tensor methods."""
+
+    place: int | None  # None for a fixed tensor
+    methods: tuple[tuple[str, Any], ...] = ()  # each one's name and only argument
+    fixed: Tensor | None = None
+
+    def then(self, method: str, argument: Any) -> "Source":
+        return self._replace(methods=(*self.methods, (method, argument)))
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
+        x: Any = self.fixed if self.place is None else tensors[self.place]
+        for method, argument in self.methods:
+            x = getattr(x, method)(argument)
+        return x
 
 
 class Number(NamedTuple):
@@ -42,12 +57,14 @@ class Weight:
     def distinct_shape(self) -> list[int]:
         return [1 if axis in self.repeated_axes else n for axis, n in enumerate(self.tensor.shape)]
 
-    def source(self) -> Source:
-        """Gives it in its distinct shape."""
-        place, index = self.place, tuple(slice(size) for size in self.distinct_shape)
+    def source(self, shape: Sequence[int], axes: Sequence[int] | None = None) -> Source:
+        """Gives its distinct numbers in that shape, after putting its axes in that order."""
+        source, own = Source(self.place), self.distinct_shape
         if self.repeated_axes:
-            return lambda tensors: tensors[place][index]
-        return lambda tensors: tensors[place]
+            source = source.then("__getitem__", tuple(slice(size) for size in own))
+        if axes is not None and list(axes) != sorted(axes):
+            source, own = source.then("permute", tuple(axes)), [own[axis] for axis in axes]
+        return source if own == list(shape) else source.then("reshape", tuple(shape))
 
 
 class Sources:
@@ -80,8 +97,8 @@ class Sources:
         return self._input(Noise(kind, width), width)
 
     def for_each_example(self, weight: Weight, columns: np.ndarray) -> Value:
-        whole, index = weight.source(), self._index(columns)
-        return self._input(lambda tensors: whole(tensors).flatten()[index], columns.shape[1])
+        whole = self.vectors[self.vector(weight).detail.array]
+        return self._input(whole.then("__getitem__", self._index(columns)), columns.shape[1])
 
     def _vector(self, source: Source, size: int) -> Value:
         self.vectors.append(source)
@@ -91,13 +108,13 @@ class Sources:
     def vector(self, weight: Weight) -> Value:
         if weight.place not in self._vector_of:
             self.used.add(weight.place)
-            whole, size = weight.source(), prod(weight.distinct_shape)
-            self._vector_of[weight.place] = self._vector(lambda t: whole(t).flatten(), size)
+            size = prod(weight.distinct_shape)
+            self._vector_of[weight.place] = self._vector(weight.source([size]), size)
         return self._vector_of[weight.place]
 
     def gathered_vector(self, vector: Value, columns: np.ndarray) -> Value:
-        whole, index = self.vectors[vector.detail.array], self._index(columns)
-        return self._vector(lambda tensors: whole(tensors)[index], len(columns))
+        whole = self.vectors[vector.detail.array]
+        return self._vector(whole.then("__getitem__", self._index(columns)), len(columns))
 
     def _matrix(self, source: Source, rows: int, columns: int) -> int:
         self.matrices.append(source)
@@ -109,19 +126,14 @@ class Sources:
         key = weight.place, columns, *axes
         if key not in self._matrix_of:
             self.used.add(weight.place)
-            whole, rows = weight.source(), prod(weight.distinct_shape) // columns
-
-            def arranged(tensors: Sequence[Tensor]) -> Tensor:
-                return whole(tensors).permute(axes).reshape(rows, columns).contiguous()
-
-            is_arranged = list(axes) == [0, 1] and weight.distinct_shape == [rows, columns]
-            self._matrix_of[key] = self._matrix(whole if is_arranged else arranged, rows, columns)
+            rows = prod(weight.distinct_shape) // columns
+            self._matrix_of[key] = self._matrix(weight.source([rows, columns], axes), rows, columns)
         return self._matrix_of[key]
 
     def gathered_rows(self, part: MatrixPart, rows: np.ndarray) -> MatrixPart:
-        whole, index = self.matrices[part.array], self._index(part.row + rows)
+        source = self.matrices[part.array].then("__getitem__", self._index(part.row + rows))
         _, columns = self._matrix_shapes[part.array]
-        return MatrixPart(self._matrix(lambda tensors: whole(tensors)[index], len(rows), columns))
+        return MatrixPart(self._matrix(source, len(rows), columns))
 
     def pattern(
         self, rows: int, columns: int, is_one: Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -130,7 +142,7 @@ class Sources:
         if rows * columns > max(LEAST_PATTERN_LIMIT, 2 * sum(map(prod, self._matrix_shapes))):
             raise Obstacle("works on a matrix for each example, or rearranges a very long row")
         ones = self._index(is_one(*np.indices((rows, columns), sparse=True))).float()
-        return MatrixPart(self._matrix(lambda tensors: ones, rows, columns))
+        return MatrixPart(self._matrix(Source(None, fixed=ones), rows, columns))
 
     def pinned(self, number: Number | float) -> float:
         """A number's present value. If it changes, the step is read again."""

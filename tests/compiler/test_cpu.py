@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 from handgrad.compiler import cpu
-from handgrad.compiler.cpu import jit, memory, plan
+from handgrad.compiler.cpu import jit, memory, team
 from handgrad.errors import UserError
 from handgrad.models import GRU, LSTM, RNN, Equations, PeepholeLSTM, RecurrentLayer, trace
 from support import (
@@ -55,10 +55,7 @@ def test_any_way_of_sharing_out_the_work(data):
     inputs, hidden = draw(st.integers(1, 70)), draw(st.integers(2, 75))
     time, batch = draw(st.integers(1, 14)), draw(st.integers(1, 15))
     projected = kind is PeepholeLSTM and draw(st.booleans())
-    groups, slices = (
-        draw(st.integers(1, min(batch, 2))),
-        1 if projected else draw(st.integers(1, 3)),
-    )
+    groups, slices = draw(st.integers(1, min(batch, 2))), draw(st.integers(1, 3))
     ours, right = with_reference(kind, inputs, hidden, proj_size=projected * (hidden // 2))
     lengths = draw(
         st.lists(st.sampled_from([1, time // 2 + 1, time]), min_size=batch, max_size=batch)
@@ -66,10 +63,10 @@ def test_any_way_of_sharing_out_the_work(data):
     x = pack_padded_sequence(leaf(time, batch, inputs), lengths, enforce_sorted=False)
     expected = outputs_and_gradients(right, x)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "_team", lambda *_: (groups, slices))
-        patch.setattr(plan, "CACHED_WEIGHTS", draw(st.sampled_from([0, 1 << 30])))
+        patch.setattr(team, "_groups_and_slices", lambda *_: (groups, slices))
+        patch.setattr(team, "CACHED_WEIGHTS", draw(st.sampled_from([0, 1 << 30])))
         patch.setattr(cpu, "workspace", lambda like, size: like.new_full((size,), torch.nan))
-        patch.setattr(cpu, "_prepared", cpu._prepared.__wrapped__)
+        patch.setattr(cpu, "_plan", cpu._plan.__wrapped__)
         # With too few threads, one of them does every group's work.
         torch.set_num_threads(draw(st.sampled_from([groups * slices] * 3 + [1])))
         with trace(ours) as steps:
@@ -141,6 +138,9 @@ def test_float32_is_as_exact_as_torchs(kind, shape, scale):
         (lambda a_h: a_h.sigmoid(), lambda dh, h: dh * h * (1 - h)),
         (lambda a_h: a_h.tanh(), lambda dh, h: dh * (1 - h * h)),
         (lambda a_h: a_h.exp(), lambda dh, h: dh * h),
+        (lambda a_h: a_h.log(), None),
+        (lambda a_h: a_h.log1p(), None),
+        (lambda a_h: torch.nn.functional.logsigmoid(a_h), None),
     ],
 )
 def test_functions_keep_their_relative_precision(step, step_backward, dtype):
@@ -174,8 +174,8 @@ def test_non_finite_values_spread_as_in_torch(kind, options, where, bad):
     torch.testing.assert_close(found, expected, equal_nan=True)
 
 
-def test_new_sizes_never_compile_and_an_edit_always_does():
-    settings = {"slope": 1.0}
+def test_new_sizes_and_numbers_never_compile_and_an_edit_always_counts():
+    settings = {"slope": 1.5}
     equations = replace(
         RNN.equations,
         step=lambda a_h: torch.tanh(settings["slope"] * a_h),
@@ -186,8 +186,9 @@ def test_new_sizes_never_compile_and_an_edit_always_does():
     loaded = len(jit._LOADED)
     assert_same(*layers, leaf(9, 7, 3))
     assert len(jit._LOADED) == loaded
-    settings["slope"] = 2.0
+    settings["slope"] = 0.7
     assert_same(*layers, leaf(9, 7, 3))
+    assert len(jit._LOADED) == loaded
 
 
 @pytest.mark.parametrize(
@@ -210,10 +211,10 @@ def test_a_change_of_dtype_before_backward_is_refused():
 
 def test_a_cell_that_cannot_be_compiled():
     equations = replace(
-        RNN.equations, step=lambda a_h: a_h.sin(), step_backward=lambda dh, a_h: dh * a_h.cos()
+        RNN.equations, step=lambda a_h: a_h.atan(), step_backward=lambda dh, a_h: dh / (1 + a_h**2)
     )
     ours, right = with_reference(type("Own", (RecurrentLayer,), {"equations": equations}), 3, 4)
-    with pytest.raises(UserError, match="uses sin"):
+    with pytest.raises(UserError, match="uses atan"):
         ours(leaf(5, 2, 3))
     ours.engine = "auto"
     assert_same(ours, right, leaf(5, 2, 3))
@@ -235,7 +236,7 @@ print(round((layer(torch.ones(1, 1))[0] / layer.weight_ih_l0).item()))
 @pytest.mark.long
 def test_disk_cache_is_used_but_sees_an_edit_in_another_file(tmp_path):
     def run(factor):
-        Path("helper.py").write_text(f"def f(x): return {factor} * x")
+        Path("helper.py").write_text(f"def f(x): return {' + '.join(['x'] * factor)}")
         env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
         result = subprocess.run(
             [sys.executable, "-B", "-c", SCRIPT], env=env, capture_output=True, text=True

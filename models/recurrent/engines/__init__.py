@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from handgrad.compiler.steps import Steps
-from handgrad.models.recurrent.engines import bridge
+from handgrad.models.recurrent.engines import bridge, compiled
 from handgrad.models.recurrent.engines.call import Call, Operands, Recorder
-from handgrad.models.recurrent.engines.choice import ENGINES, available, choose
+from handgrad.models.recurrent.engines.choice import ENGINES, available, choose, without_kernels
 from handgrad.models.recurrent.equations import Equations
 
 __all__ = ["ENGINES", "available", "run"]
@@ -27,6 +27,9 @@ def run(
     name, engine, programs, version = choose(asked, equations, operands, steps.count)
     dtype = torch.get_autocast_dtype(device.type) if autocast else dtype
     call = Call(equations, steps, asked, recorder, programs, version, dtype)
+    if engine is compiled and not compiled.is_ready(call, operands):
+        name, engine, programs, _ = without_kernels(asked, equations, steps.count, version)
+        call = call._replace(programs=programs)
     if dtype.itemsize >= 4:
         output, final, _ = bridge.run(engine, call, operands)
         return name, output, final

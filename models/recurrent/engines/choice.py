@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from handgrad.compiler.back_ends import unsupported
+from handgrad.compiler.back_ends import NOT_READY, unsupported
 from handgrad.errors import UserError, unknown
 from handgrad.models.hand_derived import refuse_transforms, under_transform
 from handgrad.models.recurrent.engines import compiled, manual
@@ -18,7 +18,6 @@ from handgrad.models.recurrent.engines.guard import Verdict, examine
 from handgrad.models.recurrent.equations import Equations
 
 ENGINES = ("auto", "autograd", "manual", "compiled")
-COMPILED_BY_DEFAULT = ("cpu",)  # "cuda" joins once `make test-gpu` has passed on a real GPU
 
 
 class Choice(NamedTuple):
@@ -39,7 +38,6 @@ def choose(asked: str, equations: Equations, operands: Operands, steps: int) -> 
     if asked != "auto":
         refuse_transforms(asked)
     verdict, x = examine(equations), operands.x
-    by_hand = Choice("manual", manual, None, verdict.version)
     obstacle = "the weights are complex" if x.is_complex() else verdict.needs_autograd
     if verdict.stale:
         obstacle = f"step_backward does not match step: {verdict.stale}"
@@ -49,18 +47,26 @@ def choose(asked: str, equations: Equations, operands: Operands, steps: int) -> 
         if asked == "manual":
             if equations.step_backward is None:
                 raise UserError("engine='manual' cannot run, as the cell has no step_backward")
-            return by_hand
+            return Choice("manual", manual, None, verdict.version)
         if obstacle := _not_compilable(verdict, x.device, operands):
             raise UserError(f"engine='compiled' cannot run {obstacle}. Use engine='auto'")
     elif obstacle:
         if verdict.stale:
             warnings.warn(f"{obstacle}. Using engine='autograd' instead", stacklevel=1)
         return AUTOGRAD
-    elif x.device.type not in COMPILED_BY_DEFAULT or _not_compilable(verdict, x.device, operands):
-        return by_hand if steps > 1 and equations.step_backward else AUTOGRAD
+    elif _not_compilable(verdict, x.device, operands) or (steps == 1 and not x.is_cpu):
+        return without_kernels(asked, equations, steps, verdict.version)
     assert isinstance(verdict.programs, Programs)
     engine = compiled if x.shape[0] else None  # without rows, there is nothing to compile
     return Choice("compiled", engine, verdict.programs, verdict.version)
+
+
+def without_kernels(asked: str, equations: Equations, steps: int, version: Hashable) -> Choice:
+    if asked == "compiled":
+        raise UserError(f"engine='compiled' cannot run {NOT_READY}. Use engine='auto'")
+    if steps > 1 and equations.step_backward is not None:
+        return Choice("manual", manual, None, version)
+    return AUTOGRAD
 
 
 def available(equations: Equations, device: torch.device) -> list[str]:

@@ -19,6 +19,10 @@ _WITH_X = Wanted(frozenset([0]), frozenset(EVERY_MATRIX))
 _WITHOUT_X = Wanted(frozenset(), frozenset(EVERY_MATRIX))
 
 
+def is_ready(call: Call, operands: Operands) -> bool:
+    return back_ends.back_end(operands.x.device.type).is_ready(lambda: _request(call, operands))
+
+
 def forward(call: Call, operands: Operands, keep: bool) -> Outcome:
     back_end = back_ends.back_end(operands.x.device.type)
     (output,), final, kept, states = back_end.forward(*_request(call, operands), keep)

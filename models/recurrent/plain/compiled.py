@@ -8,6 +8,7 @@ from torch import Tensor
 
 from handgrad.compiler import back_ends, reference
 from handgrad.compiler.derivatives import Wanted
+from handgrad.compiler.graph import Obstacle
 from handgrad.compiler.reading import Reading
 from handgrad.compiler.reading.tape import Tape
 from handgrad.compiler.request import Arrays, Request
@@ -39,11 +40,13 @@ def run(
     with without_autocast(x.device):
         rows = _flat(x) if x.dtype == torch.float64 else _flat(x).float()
         arrays = reading.arrays(tape, rows, list(map(_flat, states)), steps)
-        flat = arrays.flat()
+        back_end, flat = back_ends.back_end(x.device.type), arrays.flat()
+        if not back_end.is_ready(lambda: (request, arrays)):
+            raise Obstacle(f"cannot be compiled {back_ends.NOT_READY}")
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in flat):
             results = HandDerived.apply(_Kernels(request, may_fall_back), *flat)
         else:
-            outputs, final, *_ = back_ends.back_end(x.device.type).forward(request, arrays, False)
+            outputs, final, *_ = back_end.forward(request, arrays, False)
             results = *outputs, *final
     pairs = zip(results, like, strict=True)
     return [(y if own.dim() == 2 else y.view(-1, *own.shape[1:])).to(own.dtype) for y, own in pairs]

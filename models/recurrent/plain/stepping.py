@@ -4,8 +4,8 @@ The step that is noted for the compiler is a real one. If the cell turns out not
 the loop goes on from that step's results, so the cell is never called once too often.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Container, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,8 @@ from handgrad.models.recurrent.recording import Recording
 
 # A first step may differ from the rest: it may make its own state, or a mask that it keeps.
 TRIES = 2
+
+Kind = TypeVar("Kind", bound=Tape)
 
 
 class Stepping:
@@ -82,12 +84,8 @@ class Stepping:
         recording.gates = [name for name in recording.gates if name in common]
         recording.watch([{name: values[name] for name in common} for values in by_step])
 
-    def _noted(self, kind: Any, x_t: Tensor, state: Any, known: Any = ()) -> tuple[Any, Any, Any]:
-        # With a view for each, two states that are the same zeros can be told apart.
-        state = mapped(lambda tensor: tensor.view_as(tensor), state)
-        tape = kind([x_t, *tensors(state)], known)
-        result = call_cell(tape, self.cell, *self.form.arguments(self.cell, x_t, state))
-        return tape, *self.form.split(result)
+    def _noted(self, kind: type[Kind], x_t: Tensor, state: Any, known: Container[int] = ()) -> tuple[Kind, Any, Any]:
+        return noted_step(kind, self.cell, self.form, x_t, state, known)
 
     def try_compiled(self, surroundings: Surroundings, may_fall_back: bool) -> str | None:
         """Run all further steps compiled. If that cannot be, run one step, and say why."""
@@ -98,11 +96,11 @@ class Stepping:
             reading = _read_step(surroundings, tape, before, output, state)
             if not steps.equal:
                 self._check_smaller_batch(surroundings, tape, reading, int(steps.batch_sizes[-1]))
+            like = [*tensors(output), *tensors(state)]
+            results = compiled.run(reading, tape, rest, tensors(before), steps, like, may_fall_back)
         except Obstacle as obstacle:
             self._advance(output, state, steps.batch)
             return str(obstacle)
-        like = [*tensors(output), *tensors(state)]
-        results = compiled.run(reading, tape, rest, tensors(before), steps, like, may_fall_back)
         outputs = len(tensors(output))
         output, state = refilled(output, results[:outputs]), refilled(state, results[outputs:])
         self._advance(output, state, steps.batch, steps.count)
@@ -117,7 +115,7 @@ class Stepping:
             raise depends
         before = mapped(lambda state: state[:count], self.state)
         other_tape, output, state = self._noted(Tape, self._rest()[:count], before, tape.known)
-        other = read_results(other_tape, before, output, state)
+        other = _read_results(other_tape, before, output, state)
         if other.schedule is not reading.schedule or other_tape.numbers != tape.numbers:
             raise depends
         for ours, theirs in zip(reading.weights(tape), other.weights(other_tape), strict=True):
@@ -125,17 +123,33 @@ class Stepping:
                 raise depends
 
 
+def noted_step(
+    kind: type[Kind], cell: nn.Module, form: Form, x_t: Tensor, state: Any, known: Container[int]
+) -> tuple[Kind, Any, Any]:
+    """The tape of one step, its output and its new state."""
+    # With a view for each, two states that are the same zeros can be told apart.
+    state = mapped(lambda tensor: tensor.view_as(tensor), state)
+    tape = kind([x_t, *tensors(state)], known)
+    output, new = form.split(call_cell(tape, cell, *form.arguments(cell, x_t, state)))
+    return tape, output, new
+
+
 def _read_step(surroundings: Surroundings, tape: Tape, before: Any, output: Any, state: Any) -> Reading:
     if obstacle := surroundings.obstacle():
         raise Obstacle(obstacle)
-    reading = read_results(tape, before, output, state)
+    reading = _read_results(tape, before, output, state)
     if surroundings.changed_by(tape):
         file, line = tape.lines[0]
         raise Obstacle(f"changes an attribute or a global variable at each step, near {file}:{line}")
     return reading
 
 
-def read_results(tape: Tape, before: Any, output: Any, state: Any) -> Reading:
+def _read_results(tape: Tape, before: Any, output: Any, state: Any) -> Reading:
+    check_results(tape, before, output, state)
+    return read(tape, len(leaves(state)), leaves((output, state)))
+
+
+def check_results(tape: Tape, before: Any, output: Any, state: Any) -> None:
     old, new, batch = leaves(before), leaves(state), tape.shapes[0][0]
     for tensor in [*old, *new, *leaves(output)]:
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
@@ -144,7 +158,6 @@ def read_results(tape: Tape, before: Any, output: Any, state: Any) -> Reading:
             raise Obstacle("has a state without a row for each example")
     if outline(before) != outline(state) or [s.shape for s in old] != [s.shape for s in new]:
         raise Obstacle("changes the shape of its state")
-    return read(tape, len(old), [*leaves(output), *new])
 
 
 def _is_alike_at_every_step(name: str, by_step: Sequence[dict[str, Tensor]]) -> bool:

@@ -1,4 +1,4 @@
-"""The Triton engine against torch.nn in float64: on a GPU, or on the CPU with TRITON_INTERPRET=1.
+"""Each form against torch.nn or a Python loop in float64: on a GPU, or with TRITON_INTERPRET=1.
 
 Triton reads that variable on import, so test_triton.py runs this file in a process of its own.
 """
@@ -10,23 +10,25 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from handgrad.compiler import cuda
-from handgrad.compiler.cuda import graphs, launch
-from handgrad.models import GRU, LSTM, RNN, PeepholeLSTM, trace
-from handgrad.models.recurrent.engines import compiled
+from handgrad.compiler import back_ends, cuda
+from handgrad.compiler.cuda.persistent import Persistent
+from handgrad.compiler.cuda.plain import Replayed
+from handgrad.compiler.cuda.stepwise import Stepwise
+from handgrad.models import GRU, LSTM, RNN, PeepholeLSTM, Recurrent, trace
+from plain_cells import FORMULAS, KINDS, Formula
 from support import EveryOperation, outputs_and_gradients, relative_errors
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
+BATCH = 3 if INTERPRETED else 18
 on_a_gpu = pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on overflow
 
 
-@pytest.fixture(autouse=True, params=["persistent", "stepwise"])
+@pytest.fixture(autouse=True, params=[Persistent(), Stepwise(), Replayed()], ids=lambda f: f.name)
 def form(request, monkeypatch):
-    monkeypatch.setattr(compiled, "_back_end", lambda device_type: cuda)
-    if request.param == "stepwise":
-        monkeypatch.setattr(launch, "ON_CHIP", 0)
+    monkeypatch.setattr(back_ends, "back_end", lambda device_type: cuda)
+    monkeypatch.setattr(cuda, "chosen_form", lambda *_: request.param)
     return request.param
 
 
@@ -39,19 +41,24 @@ def layers(kind, *sizes, dtype=torch.float32, **options):
     return ours.to(DEVICE), right
 
 
+def plain_layers(cell):
+    right = Recurrent(deepcopy(cell).double(), engine="autograd")
+    return Recurrent(cell, engine="compiled").to(DEVICE), right
+
+
 def results(layer, x, lengths=None, with_state=False):
-    like = layer.weight_hh_l0
-    x = x.to(like, copy=True).requires_grad_()
+    x = x.to(next(layer.parameters()), copy=True).requires_grad_()
     x = x if lengths is None else pack_padded_sequence(x, lengths, enforce_sorted=False)
+    if not with_state:
+        return outputs_and_gradients(layer, x)
     with torch.no_grad():
-        final = layer(x)[1] if with_state else ()
-    state = [s.requires_grad_() for s in (final if isinstance(final, tuple) else [final])]
-    return outputs_and_gradients(
-        layer, x, tuple(state) if len(state) > 1 else state[0] if state else None
-    )
+        state = layer(x)[1]
+    for tensor in state if isinstance(state, tuple) else [state]:
+        tensor.requires_grad_()
+    return outputs_and_gradients(layer, x, state)
 
 
-@pytest.mark.parametrize("lengths", [None, [2, 4, 1] * 6])
+@pytest.mark.parametrize("lengths", [None, [2, 5, 1] * (BATCH // 3)])
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -64,23 +71,41 @@ def results(layer, x, lengths=None, with_state=False):
     ],
 )
 def test_outputs_and_gradients(kind, options, lengths):
-    x = torch.randn(4, 18, 3)
+    x = torch.randn(5, BATCH, 3)
     found, right = (results(m, x, lengths, with_state=True) for m in layers(kind, 3, 20, **options))
     assert max(relative_errors(found, right)) < 3e-6
 
 
-def test_more_units_than_one_tile():
+@pytest.mark.parametrize("kind", KINDS)
+def test_plain_cells(kind):
+    x, lengths = torch.randn(4, BATCH, 3), [2, 4, 1] * (BATCH // 3)
+    found, right = (results(m, x, lengths, with_state=True) for m in plain_layers(kind(3, 12)))
+    assert max(relative_errors(found, right)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["smooth", "soft", "waves", "logs", "powers", "extremes", "softmax"])
+def test_each_operation(name):
+    cell, x = Formula(FORMULAS[name]), torch.randn(2, 2, 3)
+    pair = plain_layers(cell)
+    for layer in pair:
+        layer.cell.M.requires_grad_(False)
+        layer.cell.v.requires_grad_(name in ("powers", "extremes"))
+    assert max(relative_errors(*(results(m, x) for m in pair))) < 1e-5
+
+
+def test_more_weights_than_the_registers_hold():
     x = torch.randn(3, 2, 3)
-    assert max(relative_errors(*(results(m, x) for m in layers(GRU, 3, 200)))) < 3e-6
+    assert max(relative_errors(*(results(m, x) for m in layers(LSTM, 3, 100)))) < 3e-6
 
 
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
     [(torch.float16, 3e-3), pytest.param(torch.bfloat16, 3e-2, marks=on_a_gpu)],
 )
-def test_half_precision(dtype, tolerance):
+@pytest.mark.parametrize("kind", [LSTM, GRU])
+def test_half_precision(kind, dtype, tolerance):
     x = torch.randn(6, 3, 3).to(dtype)
-    found, right = (results(m, x) for m in layers(LSTM, 3, 20, dtype=dtype))
+    found, right = (results(m, x) for m in layers(kind, 3, 20, dtype=dtype))
     assert {tensor.dtype for tensor in found} == {dtype}
     assert max(relative_errors(found, right)) < tolerance
 
@@ -115,14 +140,14 @@ def test_trace(proj_size):
 @on_a_gpu
 @pytest.mark.parametrize("options", [{}, {"proj_size": 24}])
 @pytest.mark.parametrize("hidden", [64, 128, 300])
-def test_repeated_calls_on_new_data_and_weights(form, hidden, options):
-    """From the second call on, the stepwise form replays a CUDA graph."""
-    graphs._seen.clear()
-    for _ in range(4):
-        x = torch.randn(50, 33, 10)
-        assert (
-            max(relative_errors(*(results(m, x) for m in layers(LSTM, 10, hidden, **options))))
-            < 1e-5
-        )
-    if form == "stepwise":
-        assert any(graphs._seen.values())
+def test_repeated_calls_on_new_data_weights_and_lengths(form, hidden, options):
+    """From the second call on, the stepwise and replayed forms run CUDA graphs."""
+    if form.name == "persistent" and hidden > 128:
+        pytest.skip("too large for this form")
+    ours, right = layers(LSTM, 10, hidden, **options)
+    for steps, is_packed in [(50, False)] * 3 + [(37, True), (3, False), (50, True)]:
+        ours.reset_parameters()
+        right.load_state_dict(ours.state_dict())
+        x, lengths = torch.randn(steps, 33, 10), torch.randint(1, steps + 1, [33])
+        pair = (results(m, x, lengths if is_packed else None) for m in (ours, right))
+        assert max(relative_errors(*pair)) < 1e-5

@@ -1,0 +1,39 @@
+"""What `handgrad derive` prints is run, and compared with autograd."""
+
+import pytest
+import torch
+
+from handgrad.models.recurrent.plain.deriving import backward_source
+from plain_cells import FORMULAS, KINDS, Formula, Normalised, Oscillator, Pair
+from support import leaf, tensors
+
+
+def assert_right(source, cell):
+    names = {}
+    exec(source, names)
+    x, h, c = leaf(4, 3), leaf(4, 8), leaf(4, 8)
+    previous = {Normalised: (h, c), Oscillator: Pair(h, c)}.get(type(cell), h)
+    output, state = cell(x, previous)
+    results = tensors(state) + [output] * all(output is not y for y in tensors(state))
+    incoming = [torch.randn_like(y) for y in results]
+    inputs, weights = [x, *tensors(previous)], list(cell.parameters())
+    expected = torch.autograd.grad(results, inputs + weights, incoming, materialize_grads=True)
+
+    with torch.no_grad():
+        *d_inputs, d_weights = names["step_backward"](cell, *inputs, *incoming)
+    # Each key is an expression for a weight, which autograd takes back to the parameters.
+    terms = [(eval(key, {"cell": cell, "torch": torch, "x": x}) * d).sum() for key, d in d_weights.items()]
+    d_parameters = torch.autograd.grad(sum(terms), weights, materialize_grads=True)
+    torch.testing.assert_close([*d_inputs, *d_parameters], expected, atol=1e-10, rtol=1e-10)
+
+
+@pytest.mark.parametrize("name", sorted(FORMULAS.keys() - {"unused"}))
+def test_each_operation(name):
+    cell = Formula(FORMULAS[name]).double()
+    assert_right(backward_source(cell, leaf(5, 3)), cell)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_whole_cells(kind):
+    cell = kind(3, 8).double()
+    assert_right(backward_source(cell, leaf(5, 3)), cell)
