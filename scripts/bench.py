@@ -24,10 +24,10 @@ def parser() -> Parser:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help="cells (the default), training, commands, calls, tables",
+        help="cells (the default), plain, training, commands, calls, tables",
     )
-    add("--cell", action="append", help="lstm, gru, rnn (default: these), or MODULE:CLASS")
-    add("--shape", action="append", metavar="STEPS,BATCH,INPUTS,HIDDEN", help="default: 24 shapes")
+    add("--cell", action="append", help="lstm, gru, rnn, lem, ..., or FILE.py:CLASS")
+    add("--shape", action="append", metavar="STEPS,BATCH,INPUTS,HIDDEN", help="default: many shapes")
     add("--engine", default="auto", help="default: auto")
     add("--device", default="cpu", help="default: cpu")
     add("--dtype", default="float32", choices=("float64", "float32", "bfloat16", "float16"))
@@ -53,7 +53,7 @@ def bench_cells(options: Namespace, device: Any) -> dict[str, Any]:
     for name in options.cell or ("lstm", "gru", "rnn"):
         kind = find(name)
         if kind is None or not issubclass(kind, RecurrentLayer):
-            raise UserError(f"--cell takes a subclass of RecurrentLayer, which {name} is not")
+            raise UserError(f"--cell takes a subclass of RecurrentLayer, which {name} is not. For a plain cell, use `handgrad bench plain`")
         kinds[name] = kind
     settings = cells.Settings(
         device, getattr(torch, options.dtype), options.engine, options.seconds
@@ -71,6 +71,46 @@ def bench_cells(options: Namespace, device: Any) -> dict[str, Any]:
         print("\nSpeed over torch.nn's (geometric means), and the largest share of its memory\n")
         _print_rows([_formatted(row, "{:.2f}x") for row in summary], text_columns=2)
     return {"peak_gflops": peak, "timings": list(map(asdict, timings)), "summary": summary}
+
+
+def bench_plain(options: Namespace, device: Any) -> dict[str, Any]:
+    import torch
+
+    from handgrad.benchmarks import cells, plain_cells
+    from handgrad.models.cell_model import find_cell
+    from handgrad.models.cells import CELLS
+
+    bands = {"given": list(map(_shape, options.shape))} if options.shape else plain_cells.BANDS
+    kinds = {
+        name: plain_cells.PlainLSTMCell if name == "lstm" else find_cell(name)
+        for name in options.cell or ("lstm", *CELLS)
+    }
+    dtype = getattr(torch, options.dtype)
+    settings = cells.Settings(device, dtype, options.engine, options.seconds)
+    cases = [(name, band, shape) for name in kinds for band in bands for shape in bands[band]]
+    timings = []
+    for number, (name, band, shape) in enumerate(cases, start=1):
+        print(f"[{number}/{len(cases)}] {name} {shape}", file=sys.stderr, flush=True)
+        timings.append(plain_cells.time_shape(name, kinds[name], band, cells.Shape(*shape), settings))
+    summary = plain_cells.summary(timings)
+    if not options.json:
+        _print_rows([_plain_row(timing) for timing in timings], text_columns=3)
+        print("\nSpeed over the same cell's Python loop (geometric means), by hidden units\n")
+        _print_rows([_formatted(row, "{:.1f}x") for row in summary])
+        print("", *plain_cells.remarks(timings), sep="\n")
+    return {"timings": list(map(asdict, timings)), "summary": summary}
+
+
+def _plain_row(timing: Any) -> dict[str, str]:
+    return {
+        "cell": timing.cell,
+        "steps,batch,in,hidden": ",".join(map(str, timing.shape)),
+        "engine": timing.engine,
+        "ms": f"{1e3 * timing.seconds:.2f}",
+        "vs its loop": f"{timing.loop_seconds / timing.seconds:.1f}x",
+        "vs JAX": f"{timing.jax_seconds / timing.seconds:.1f}x" if timing.jax_seconds else "",
+        "vs built-in": f"{1 / timing.over_built_in:.2f}x" if timing.over_built_in else "",
+    }
 
 
 def _timing_row(timing: Any, peak_gflops: float) -> dict[str, str]:
@@ -186,6 +226,7 @@ def _beside_the_plain_way(
 
 SUITES = {
     "cells": bench_cells,
+    "plain": bench_plain,
     "training": bench_training,
     "commands": bench_commands,
     "calls": bench_calls,

@@ -172,6 +172,16 @@ def test_two_forms_that_fit_are_not_guessed_between():
     assert torch.is_tensor(Recurrent(Either(), returns="output, state")(leaf(4, 3, 3))[1])
 
 
+def test_a_further_argument_is_not_taken_for_a_state():
+    class Timed(Base):
+        def forward(self, x, h, time):
+            h, _ = self.step(x, h * time, h)
+            return h, h
+
+    with pytest.raises(UserError, match="h, time must all be states"):
+        Recurrent(Timed())(leaf(4, 3, 3))
+
+
 def test_a_cell_that_cannot_run_is_named_with_its_own_error():
     with pytest.raises(UserError, match=r"Normalised cannot be run .*\(2, 4\).*cannot be multiplied"):
         Recurrent(Normalised(3, HIDDEN))(torch.randn(5, 2, 4))

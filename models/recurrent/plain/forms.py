@@ -136,6 +136,8 @@ def _two_steps(cell: nn.Module, x: Tensor, form: Form, is_guess: bool) -> Any:
             return None
         if is_guess and [s.shape for s in tensors(new)] != [s.shape for s in tensors(state)]:
             return None
+        if form.is_spread and len(set(map(id, leaves(new)))) < len(leaves(new)):
+            return None  # forward(x, h, time) -> (h, h) has one state, and an argument that we lack
         state = new
     return state
 
@@ -156,7 +158,10 @@ def _cannot_call(cell: nn.Module, x: Tensor, has_state: bool, failures: list[Exc
 
     message = f"{type(cell).__name__} cannot be run on a step of shape {tuple(x.shape)}"
     furthest = max(failures, key=progress, default=None)
-    if furthest is None or not progress(furthest):
+    if len(_required(cell)) > 2:
+        arguments = ", ".join(_required(cell)[1:])
+        message += f": its arguments {arguments} must all be states, which it returns in that order"
+    elif furthest is None or not progress(furthest):
         message += ": forward(x, state) must return the new state, or (output, state)"
     else:
         message += f": {type(furthest).__name__}: {furthest}".splitlines()[0]
