@@ -87,26 +87,51 @@ def _command_line(words: list[str]) -> Iterator[None]:
 
 def checked(config: DictConfig) -> Config:
     """The settings as plain objects, with `model` and `data` as dictionaries."""
-    if config.variant is not None:
-        variants = {str(name): changes for name, changes in config.variants.items()}
-        changes = choose("variant", config.variant, variants)
-        config = cast(DictConfig, OmegaConf.merge(config, changes))
+    config = _with_variant(config)
     refuse_added_keys(config)
     _require_chosen(config, "model")
     _require_chosen(config, "data")
     if OmegaConf.is_missing(config.data, "path"):
         raise UserError(f"data={config.data.name} reads your own data: add data.path=...")
+    if OmegaConf.is_missing(config.model, "cell"):
+        raise UserError("model=cell needs a cell: add model.cell=FILE.py:CLASS, or model.cell=lem")
     values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     # With absolute paths, a stored run finds its data from any working directory.
     for key in ("path", "root"):
         if values["data"].get(key):
             values["data"][key] = str(Path(values["data"][key]).expanduser().absolute())
+    # A stored run names a module and no path, so that only --trust says which file is run.
+    if file := _cell_file(config):
+        values["model"]["cell"] = f"{file.stem}:{config.model.cell.rpartition(':')[2]}"
     module, colon, _ = values["model"]["name"].partition(":")
     if colon and not all(name.isidentifier() for name in module.split(".")):
         raise UserError(
             f"name the model as MODULE:CLASS, with its file in --config-dir, not {module}"
         )
     return Config.from_plain(values | {"variants": {}})
+
+
+def _with_variant(config: DictConfig) -> DictConfig:
+    if config.variant is None:
+        return config
+    variants = {str(name): changes for name, changes in config.variants.items()}
+    changes = choose("variant", config.variant, variants)
+    return cast(DictConfig, OmegaConf.merge(config, changes))
+
+
+def _cell_file(config: DictConfig) -> Path | None:
+    """The file in `model.cell=FILE.py:CLASS`, if the cell is named in that way."""
+    if config.model.name != "cell":
+        return None
+    path, colon, _ = str(config.model.get("cell")).rpartition(":")
+    if not colon or all(word.isidentifier() and word != "py" for word in path.split(".")):
+        return None
+    file = Path(path).expanduser().absolute()
+    if file.suffix != ".py" or not file.is_file():
+        raise UserError(f"model.cell names {path}, and there is no such Python file")
+    if not file.stem.isidentifier():
+        raise UserError(f"Python cannot import {file.name}: give it a name such as my_cell.py")
+    return file
 
 
 def _require_chosen(config: DictConfig, group: str) -> None:
@@ -120,8 +145,10 @@ def is_sweep() -> bool:
     return HydraConfig.get().mode == RunMode.MULTIRUN
 
 
-def config_folders() -> list[Path]:
-    """The folders given with --config-dir. The user's classes may lie beside their YAML files."""
+def class_folders(config: DictConfig) -> list[Path]:
+    """Where the user's classes may lie: in the cell's folder, or beside their own YAML files."""
     sources = HydraConfig.get().runtime.config_sources
     folders = [Path(source.path) for source in sources if source.provider == "command-line"]
-    return [place for folder in folders for place in (folder, folder / "model")]
+    places = [place for folder in folders for place in (folder, folder / "model")]
+    file = _cell_file(_with_variant(config))
+    return [file.parent, *places] if file else places

@@ -1,6 +1,8 @@
 """The keys of `model`, with their types and defaults."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -35,13 +37,24 @@ class LeNetConfig(FeedForwardConfig):
 
 
 @dataclass
-class RecurrentConfig(ModelConfig):
+class SequenceConfig(ModelConfig):
     hidden_size: int = 64
     num_layers: int = 1
     bidirectional: bool = False
     read: str = "rows"  # how an image becomes a sequence: rows, pixels
     embedding_size: int = 32  # for tokens
     initial_state: str = "zero"  # zero, learned
+
+
+@dataclass
+class CellConfig(SequenceConfig):
+    cell: str = "???"  # FILE.py:CLASS, MODULE:CLASS, or a published cell such as lem
+    arguments: dict[str, Any] = field(default_factory=dict)  # for its constructor, after the sizes
+    returns: str | None = None  # "state" or "output, state", if trying the cell cannot tell
+
+
+@dataclass
+class RecurrentConfig(SequenceConfig):
     orthogonal: float | None = None  # start each recurrent matrix orthogonal, with this gain
 
 
@@ -87,7 +100,13 @@ MODEL_SCHEMAS: dict[str, type] = {
     "rnn": RNNConfig,
     "gru": GRUConfig,
     "lstm": LSTMConfig,
+    "cell": CellConfig,
     "textbook": TextbookConfig,
     "textbook_mlp": TextbookMLPConfig,
     "textbook_recurrent": TextbookRecurrentConfig,
 }
+
+
+def source_name(model: Mapping[str, Any]) -> str:
+    """Whose code a model's settings name: a built-in name, or MODULE:CLASS for the user's own."""
+    return str(model.get("cell")) if model["name"] == "cell" else model["name"]

@@ -14,6 +14,8 @@ PATH_KEYS = ("run_dir", "data.root", "data.path")
 TEXT_KEYS = (
     *PATH_KEYS,
     "name",
+    "model.cell",
+    "model.returns",
     "gradients.include",
     "data.target",
     "data.text",
@@ -47,6 +49,8 @@ def _protect(word: str, is_sweep: bool) -> str:
     """
     prefixed_key, equals, value = word.partition("=")
     key = prefixed_key.lstrip("+")
+    if prefixed_key.startswith("model.arguments."):
+        return f"++{word}"  # No schema lists these keys, so Hydra must be told to add them.
     if value == "null":
         return word
     if key in LIST_KEYS:

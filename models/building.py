@@ -49,6 +49,8 @@ def build_model(
     name = options.pop("name")
     own = ":" in name
     builder: Callable[..., nn.Module] = import_class(name, folders) if own else MODELS.find(name)
+    if name == "cell" and ":" in options.get("cell", ""):
+        own, options["cell"] = True, import_class(options["cell"], folders)
     offered = asdict(data_shape) | {"data_shape": data_shape, "input_size": data_shape.input_size}
     options |= {
         key: offered[key] for key in inspect.signature(builder).parameters if key in offered
@@ -70,8 +72,8 @@ def build_model(
     model = builder(**options)
     if "data_shape" not in options:
         _try_out(model, data_shape, name)
-    elif options.get("engine") == "auto":  # torch's convolution and pooling are faster so
-        model.to(memory_format=torch.channels_last)
+    elif options.get("engine") == "auto" and name != "cell":  # a cell may `view` its weights
+        model.to(memory_format=torch.channels_last)  # torch's convolution and pooling are faster so
     return model
 
 

@@ -13,6 +13,7 @@ from handgrad.models.data_shape import DataShape
 from handgrad.models.layers.operation import Layer
 from handgrad.models.layers.proven import Written
 from handgrad.models.recurrent.module import RecurrentModule
+from handgrad.models.recurrent.plain import Recurrent
 from handgrad.models.sequence import SequenceModel
 from handgrad.models.source_digest import source_digests
 
@@ -129,7 +130,7 @@ def _answers(model: nn.Module, data_shape: DataShape) -> list[float]:
     for buffer in filter(torch.is_floating_point, copy.buffers()):
         buffer.copy_(1 + _waves(buffer.shape) / 2)  # such as a variance
     for layer in copy.modules():
-        if isinstance(layer, RecurrentModule):
+        if isinstance(layer, RecurrentModule | Recurrent):
             layer.engine = "autograd"  # so that nothing has to be compiled
     any_length = isinstance(model, SequenceModel) and (
         len(data_shape.input_shape) > 1 or data_shape.vocabulary

@@ -23,7 +23,10 @@ from handgrad.models.registry import MODELS
 
 
 class SequenceModel(nn.Module):
-    """`recurrent` is any batch-first layer with torch.nn's interface."""
+    """`recurrent` is any batch-first layer with torch.nn's interface.
+
+    `h_size` is the width of one direction's output, for a layer that does not state it.
+    """
 
     lengths_on_cpu = True  # packing reads them there, and would otherwise wait for the GPU
 
@@ -35,11 +38,12 @@ class SequenceModel(nn.Module):
         every_step: bool = False,
         dropout: float = 0.0,
         engine: str = "auto",
+        h_size: int | None = None,
     ) -> None:
         super().__init__()
         self.reader, self.recurrent, self.every_step = reader, recurrent, every_step
         self.directions = 2 if recurrent.bidirectional else 1
-        h_size = recurrent.proj_size or recurrent.hidden_size
+        h_size = h_size or recurrent.proj_size or recurrent.hidden_size
         self.dropout = Dropout(dropout, engine=engine) if dropout else None
         self.output = Linear(self.directions * h_size, output_size, engine=engine)
 
@@ -63,13 +67,26 @@ class SequenceModel(nn.Module):
             h, state = self.recurrent(pack(x, lengths), state)
             if self.every_step:
                 h = pad(h, time=x.shape[1])
-        if not self.every_step:  # the top layer's h, having read everything
-            # The final h of each layer and direction: (layers · directions, batch, hidden)
-            final = state[0] if isinstance(state, tuple) else state
-            h = torch.cat([final[place] for place in range(-self.directions, 0)], dim=1)
+        if not self.every_step:
+            h = self.last_h(h, state, lengths)
         if self.dropout is not None:
             h = self.dropout(h)
         return self.output(h), state  # (batch, [time,] output)
+
+    def last_h(self, h: Any, state: Any, lengths: Tensor | None) -> Tensor:
+        """The top layer's h, having read everything."""
+        # The final h of each layer and direction: (layers · directions, batch, hidden)
+        final = state[0] if isinstance(state, tuple) else state
+        return torch.cat([final[place] for place in range(-self.directions, 0)], dim=1)
+
+
+def learns_initial_state(initial_state: str) -> bool:
+    return choose("initial state", initial_state, {"zero": False, "learned": True})
+
+
+def require_no_look_ahead(bidirectional: bool, data_shape: DataShape) -> None:
+    if bidirectional and data_shape.causal:
+        raise UserError("a bidirectional model would read the very tokens that it must predict")
 
 
 def build(
@@ -88,11 +105,10 @@ def build(
 ) -> SequenceModel:
     plain_engine = "auto" if engine == "compiled" else engine
     reader, time, features = reader_for(data_shape, read, embedding_size, plain_engine)
-    learn = choose("initial state", initial_state, {"zero": False, "learned": True})
+    learn = learns_initial_state(initial_state)
     if options.get("num_layers", 1) > 1:
         options["dropout"] = dropout  # between the stacked layers, as well as after the last
-    if options.get("bidirectional") and data_shape.causal:
-        raise UserError("a bidirectional model would read the very tokens that it must predict")
+    require_no_look_ahead(options.get("bidirectional", False), data_shape)
     layer = kind(features, batch_first=True, engine=engine, learn_initial_state=learn, **options)
     if orthogonal is not None:
         orthogonal_(layer, gain=orthogonal)

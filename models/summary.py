@@ -8,8 +8,10 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+from handgrad.models.around_cells import modules_outside_cells
 from handgrad.models.data_shape import DataShape, Shape
 from handgrad.models.receptive import receptive_field
+from handgrad.models.recurrent.plain import Recurrent
 from handgrad.models.textbook_models import FeedForwardModel
 from handgrad.models.twins import without_textbook_pages
 
@@ -38,7 +40,9 @@ def summarise(model: nn.Module, data_shape: DataShape) -> list[LayerSummary]:
         )
 
     innermost = [
-        (name, layer) for name, layer in model.named_modules() if not list(layer.children())
+        (name, layer)
+        for name, layer in modules_outside_cells(model).items()
+        if isinstance(layer, Recurrent) or not list(layer.children())
     ]
     hooks = [layer.register_forward_hook(partial(note, name)) for name, layer in innermost]
     x, *others = data_shape.example(2)

@@ -4,7 +4,8 @@ import sys
 
 from omegaconf import DictConfig
 
-from handgrad.conf.launch import checked, config_folders, launch
+from handgrad.conf.launch import checked, class_folders, launch
+from handgrad.conf.model_schema import source_name
 from handgrad.conf.overrides import SWEEP_FLAGS
 from handgrad.pages.terminal import print_notes, print_table
 from handgrad.scripts.main import main
@@ -15,9 +16,9 @@ def describe(settings: DictConfig) -> None:
     from handgrad.models.summary import summarise
     from handgrad.training.assembly import assemble
 
-    data, task = assemble(config, config_folders())
+    data, task = assemble(config, class_folders(settings))
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
-    print(f"{config.model['name']} on {config.data['name']} ({data.task}; {sizes})")
+    print(f"{source_name(config.model)} on {config.data['name']} ({data.task}; {sizes})")
     print_notes(data.notes, sys.stdout)
     print()
     rows = [["input", "", _size(data.data_shape.input_shape), "", ""]]

@@ -2,6 +2,7 @@
 
 import sys
 
+from handgrad.conf.model_schema import source_name
 from handgrad.conf.resuming import stored_config
 from handgrad.conf.schema import CHANGEABLE
 from handgrad.errors import UserError
@@ -23,7 +24,7 @@ def run(words: list[str]) -> None:
     config = stored_config(files.read_settings(folder), options.settings, folder / files.CONFIG)
     from handgrad.models.importing import trusted_folders
 
-    start(RunRequest(config, folder, trusted_folders(config.model["name"], options.trust)))
+    start(RunRequest(config, folder, trusted_folders(source_name(config.model), options.trust)))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import sys
 
 from omegaconf import DictConfig
 
-from handgrad.conf.launch import checked, config_folders, is_sweep, launch
+from handgrad.conf.launch import checked, class_folders, is_sweep, launch
 from handgrad.scripts.main import main
 from handgrad.training.job import RunRequest, start
 from handgrad.training.sweep import Sweep
@@ -16,7 +16,7 @@ def run(words: list[str]) -> None:
     def job(settings: DictConfig) -> float | None:
         if is_sweep():
             return sweep.job(settings)
-        start(RunRequest(checked(settings), class_folders=config_folders()))
+        start(RunRequest(checked(settings), class_folders=class_folders(settings)))
         return None
 
     with sweep.reported():

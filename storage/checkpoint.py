@@ -13,6 +13,7 @@ from zipfile import BadZipFile, ZipFile
 import torch
 from torch import nn
 
+from handgrad.conf.model_schema import source_name
 from handgrad.errors import UserError
 from handgrad.inputs.kinds import restore
 from handgrad.inputs.preparation import Preparation
@@ -40,7 +41,7 @@ class Checkpoint:
         then = Fingerprint(**self.content["code"])
         run = self.path.parent.parent if self.path.parent.name == CHECKPOINTS else self.path
         if now.source and not then.source:
-            name = self.config["model"]["name"]
+            name = source_name(self.config["model"])
             print(f"{run} is too old to tell whether {name} has been edited", file=sys.stderr)
         edited = now.change_since(then)
         if not edited:
@@ -54,7 +55,7 @@ class Checkpoint:
 
     def _stored_sources(self, run: Path) -> list[Path]:
         """The run's copy of the user's module, which was either a package or a single file."""
-        module_name = self.config["model"]["name"].partition(":")[0]
+        module_name = source_name(self.config["model"]).partition(":")[0]
         module = run / SOURCE / module_name.replace(".", "/")
         candidates = (module / "__init__.py", module.with_suffix(".py"))
         return [file for file in candidates if file.exists()]
@@ -62,13 +63,12 @@ class Checkpoint:
     def model(self, trust: Sequence[str]) -> nn.Module:
         """Build the model, with its trained weights and in evaluation mode."""
         settings = self.config["model"]
-        folders = trusted_folders(settings["name"], trust)
+        name = source_name(settings)
+        folders = trusted_folders(name, trust)
         with torch.random.fork_rng([]):
             model = build_model(settings, self.preparation.data_shape, None, folders)
-        source = source_of(settings["name"], folders)
-        self.require_same_code(
-            Fingerprint.of(model, self.preparation.data_shape, settings["name"], source)
-        )
+        source = source_of(name, folders)
+        self.require_same_code(Fingerprint.of(model, self.preparation.data_shape, name, source))
         stored = self.content["state_dict"].items()
         weights = {k.removeprefix("model."): v for k, v in stored if k.startswith("model.")}
         if any(tensor.dtype == torch.float64 for tensor in weights.values()):
@@ -78,7 +78,7 @@ class Checkpoint:
         except RuntimeError as error:
             cause = str(error).splitlines()[-1].strip()
             raise UserError(
-                f"the weights in {self.path} do not fit {settings['name']}: {cause}"
+                f"the weights in {self.path} do not fit {name}: {cause}"
             ) from error
         return model.eval()
 

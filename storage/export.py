@@ -13,8 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from handgrad.errors import UserError
+from handgrad.models import Recurrent
 from handgrad.models.data_shape import DataShape
 from handgrad.models.layers.operation import Layer
+from handgrad.models.packing import last_outputs
 from handgrad.models.sequence import SequenceModel
 from handgrad.models.twins import torch_twin
 from handgrad.storage.files import as_json
@@ -115,6 +117,10 @@ def onnx_file(twin: nn.Module, model: nn.Module, data_shape: DataShape) -> tuple
     Tracing `model`'s own time loop would fix the number of steps. So its torch.nn `twin` is traced,
     and onnxruntime must then agree with `model` on inputs of other sizes.
     """
+    if any(isinstance(module, Recurrent) for module in model.modules()):
+        raise UserError(
+            "a plain cell has no equal among ONNX's recurrent layers: add --no-onnx for its weights"
+        )
     try:
         import onnx  # noqa: F401  # torch's exporter needs it
         import onnxruntime
@@ -208,13 +214,8 @@ class _FromPaddedOutput(nn.Module):
         self.steps.add_module("output", nn.Identity())
 
     def forward(self, x: Tensor, lengths: Tensor, side: Tensor | None = None) -> Tensor:
-        outputs = self.steps(x, lengths, side).chunk(self.steps.directions, dim=2)
-        # The forward direction ends at each sequence's last step, and the backward one at step 0.
-        last_step = (lengths - 1)[:, None, None].expand(-1, 1, outputs[0].shape[2])
-        final_states = [outputs[0].gather(1, last_step)[:, 0]]
-        if self.steps.directions == 2:
-            final_states.append(outputs[1][:, 0])
-        return self.output(torch.cat(final_states, dim=1))
+        outputs = self.steps(x, lengths, side)
+        return self.output(last_outputs(outputs, lengths, self.steps.directions))
 
 
 def _traceable(twin: nn.Module, data_shape: DataShape) -> nn.Module:

@@ -20,7 +20,7 @@ from handgrad.inputs.preparation import Columns, Preparation
 from handgrad.inputs.splits import Split
 from handgrad.inputs.text.preparation import TextPreparation
 from handgrad.inputs.text.vocabulary import UNKNOWN, tokenise
-from handgrad.models import RecurrentLayer
+from handgrad.models import Recurrent, RecurrentLayer
 from handgrad.models.sampling import draw_tokens
 from handgrad.storage.checkpoint import read_checkpoint
 
@@ -35,7 +35,8 @@ LEAST_COMPILED = 10**5
 @contextmanager
 def _python_loop(model: nn.Module) -> Iterator[None]:
     """Within the block, recurrent layers with engine "auto" run without being compiled."""
-    layers = [m for m in model.modules() if isinstance(m, RecurrentLayer) and m.engine == "auto"]
+    recurrent = [m for m in model.modules() if isinstance(m, RecurrentLayer | Recurrent)]
+    layers = [layer for layer in recurrent if layer.engine == "auto"]
     try:
         for layer in layers:
             layer.engine = "autograd"

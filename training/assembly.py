@@ -11,6 +11,8 @@ from handgrad.conf.schema import Config
 from handgrad.datamodules import DATA, Data
 from handgrad.datamodules.rereading import Original, reread
 from handgrad.errors import UserError
+from handgrad.models import Recurrent
+from handgrad.models.around_cells import modules_outside_cells
 from handgrad.models.building import build_model
 from handgrad.models.fingerprint import edited_layers
 from handgrad.models.layers.operation import Layer
@@ -84,12 +86,20 @@ def make_task(config: Config, data: Data, model: nn.Module) -> Task:
 
 def engines_used(model: nn.Module) -> str:
     """The engines that ran the model's recurrent layers or, if it has none, its other layers."""
-    recurrent = [m for m in model.modules() if isinstance(m, nn.RNNBase | nn.RNNCellBase)]
+    outer = modules_outside_cells(model).values()
+    recurrent = [m for m in outer if isinstance(m, nn.RNNBase | nn.RNNCellBase | Recurrent)]
     others = [m for m in model.modules() if isinstance(m, Layer)]
     layers: Sequence[nn.Module] = recurrent or others or [model]
     # torch.nn's own layers have no `engine_used`, and ours have None until they have run.
     engines = [getattr(layer, "engine_used", "torch") or "none" for layer in layers]
     return ", ".join(dict.fromkeys(engines))
+
+
+def not_compiled(model: nn.Module) -> list[str]:
+    """A line for each reason why a plain cell's latest call was left to the Python loop."""
+    layers = [m for m in model.modules() if isinstance(m, Recurrent) and m.engine == "auto"]
+    obstacles = dict.fromkeys(layer.obstacle for layer in layers if layer.obstacle)
+    return [f"not compiled, so a Python loop runs the steps: {why}" for why in obstacles]
 
 
 def edits_that_run(task: Task) -> list[str]:

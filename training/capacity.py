@@ -11,6 +11,7 @@ from torch import nn
 from handgrad.conf.schema import Config
 from handgrad.devices.memory import is_out_of_memory
 from handgrad.errors import UserError
+from handgrad.models.cell_model import CellModel
 from handgrad.models.data_shape import DataShape
 from handgrad.models.twins import with_ours
 
@@ -43,6 +44,8 @@ def numbers_kept(model: nn.Module, data_shape: DataShape) -> int:
         # The first convolution's output is counted at half the area of the image.
         first = convolutions[0]
         count += first.out_channels * data_shape.input_size // first.in_channels // 2
+    if isinstance(model, CellModel):
+        count += model.cell_outputs
     outputs_per_example = data_shape.input_shape[0] if data_shape.every_step else 1
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):

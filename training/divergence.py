@@ -13,6 +13,7 @@ from handgrad.errors import UserError
 from handgrad.gradients.diagnosis import finding, non_finite_remedy
 from handgrad.inputs.splits import Batch
 from handgrad.private_apis.torch_devices import can_skip_steps, skip_steps_while
+from handgrad.models.around_cells import modules_outside_cells
 
 # The batches of unchecked steps are kept. Beyond this many bytes of them, the check comes early.
 MOST_KEPT = 2**28
@@ -117,9 +118,8 @@ def first_non_finite(model: nn.Module, x: Batch) -> str:
         if torch.is_tensor(output) and not output.isfinite().all():
             affected.append(name)
 
-    hooks = [
-        m.register_forward_hook(partial(note, name)) for name, m in model.named_modules() if name
-    ]
+    modules = modules_outside_cells(model).items()
+    hooks = [m.register_forward_hook(partial(note, name)) for name, m in modules if name]
     model(*x)
     for hook in hooks:
         hook.remove()

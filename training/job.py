@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from handgrad.conf.model_schema import source_name
 from handgrad.conf.schema import Config
 from handgrad.errors import UserError
 from handgrad.pages.terminal import print_findings, print_metrics, print_notes
@@ -160,7 +161,7 @@ def _announce(request: RunRequest, run: "Run", folder: Path) -> None:
     from handgrad.training.assembly import edits_that_run, unmeasured
 
     config = request.config
-    model = f"{config.model['name']} ({run.parameters:,} parameters)"
+    model = f"{source_name(config.model)} ({run.parameters:,} parameters)"
     device = run.accelerator
     if ddp.size() > 1:
         device += f" × {ddp.size()}"
@@ -205,9 +206,9 @@ def _print_results(metrics: dict[str, Any]) -> None:
 
 def _resume_command(config: Config, folder: Path) -> str:
     words = ["handgrad", "resume", str(folder)]
-    if ":" in config.model["name"]:
+    if ":" in source_name(config.model):
         # The model is the user's own class, which `resume` imports only if it is trusted.
-        module = config.model["name"].partition(":")[0]
+        module = source_name(config.model).partition(":")[0]
         file = getattr(sys.modules.get(module), "__file__", None)
         is_single_file = file and Path(file).stem == module
         words += ["--trust", str(file) if is_single_file else module]

@@ -1,5 +1,6 @@
 """One run: train, test the best checkpoint, and leave the results in a folder."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
@@ -11,6 +12,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 
+from handgrad.conf.model_schema import source_name
 from handgrad.conf.schema import Config
 from handgrad.devices.choice import choose_device
 from handgrad.errors import UserError, choose
@@ -23,11 +25,12 @@ from handgrad.models.building import source_of
 from handgrad.models.fingerprint import Fingerprint, edited_layers
 from handgrad.pages.filters import show_filters
 from handgrad.pages.misclassified import show_mistakes
+from handgrad.pages.terminal import print_notes
 from handgrad.storage import files
 from handgrad.storage.checkpoint import FORMAT_VERSION, Checkpoint, read_checkpoint
 from handgrad.storage.sweeps import package_hash
 from handgrad.training import ddp
-from handgrad.training.assembly import assemble, engines_used
+from handgrad.training.assembly import assemble, engines_used, not_compiled
 from handgrad.training.board import RESULT_EVENTS, RunLogger
 from handgrad.training.checkpoints import Checkpoints, InMemory
 from handgrad.training.divergence import Diverged, StopOnDivergence
@@ -57,10 +60,9 @@ class Run:
         batches = len(self.data.train_dataloader()) / ddp.size()
         self._steps_an_epoch = ceil(batches / config.trainer.accumulate_grad_batches)
         settle_length(config.trainer, self.data.task, self._steps_an_epoch)
-        self._source = source_of(config.model["name"], class_folders)
-        self._code = Fingerprint.of(
-            self.task.model, self.data.data_shape, config.model["name"], self._source
-        )
+        name = source_name(config.model)
+        self._source = source_of(name, class_folders)
+        self._code = Fingerprint.of(self.task.model, self.data.data_shape, name, self._source)
         higher_is_better = {"val/loss": False}
         for name in self.task.metric_names:
             higher_is_better[f"val/{name}"] = self.task.higher_is_better
@@ -75,6 +77,7 @@ class Run:
         self._stopwatch = Stopwatch()
         self._signals = Signals()
         self._training_engine: str | None = None
+        self._has_said_obstacle = False
 
     def require_same_code(self, start: Checkpoint) -> None:
         start.require_same_code(self._code)
@@ -139,7 +142,8 @@ class Run:
             ddp.on_rank_zero(lambda: files.write_json(folder / files.RECORD, self.record()))
             last = folder / files.CHECKPOINTS / "last.ckpt"
             saved = f"the last good checkpoint is {last}" if last.exists() else "no epoch finished"
-            raise UserError(f"{diverged}; {saved}. Try {' '.join(self.findings[0].overrides)}")
+            remedy = " ".join(self.findings[0].overrides or diverged.finding.overrides)
+            raise UserError(f"{diverged}; {saved}. Try {remedy}")
 
     def _test_the_best(
         self, trainer: Trainer, folder: Path, training_metrics: dict[str, float]
@@ -209,6 +213,12 @@ class Run:
         if trainer.state.fn == "fit":
             self._training_engine = engines_used(self.task.model)
 
+    def _say_obstacle(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
+        """After the first batch, since only a real call shows whether a cell can be compiled."""
+        if not self._has_said_obstacle:
+            self._has_said_obstacle = True
+            print_notes(not_compiled(self.task.model), sys.stdout)
+
     def _make_logger(self, folder: Path, swept_keys: Iterable[str]) -> RunLogger:
         first_step = self.start.content["global_step"] if self.start else 0
         logger = RunLogger(folder, first_step)
@@ -242,6 +252,7 @@ class Run:
             progress_display(),
             self._stopwatch,
             checkpoints,
+            LambdaCallback(on_train_batch_end=self._say_obstacle),
             LambdaCallback(on_validation_start=self._note_engine),
         ]
         if self.config.gradients.enabled:

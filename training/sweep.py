@@ -15,8 +15,9 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from handgrad.conf.launch import checked, config_folders
+from handgrad.conf.launch import checked, class_folders
 from handgrad.conf.messages import explain
+from handgrad.conf.model_schema import source_name
 from handgrad.conf.overrides import swept_values
 from handgrad.errors import UserError
 from handgrad.pages import sweep_table
@@ -115,12 +116,13 @@ class Sweep:
 def _train_job(settings: DictConfig, sweep_folder: Path, entry: sweeps.Entry) -> float:
     """Return the job's `trainer.monitor` metric, with the sign that makes lower mean better."""
     config = checked(settings)
-    entry.key = sweeps.key_of(asdict(config), _source_digests(config.model["name"]))
+    places = class_folders(settings)
+    entry.key = sweeps.key_of(asdict(config), _source_digests(source_name(config.model), places))
     entry.package = sweeps.package_hash()
     folder = _on_rank_zero(lambda: sweeps.enter(sweep_folder, entry))
     # Under a launcher such as joblib's, a crash in a shared process would end all the jobs.
     own_process = "Basic" not in HydraConfig.get().launcher._target_
-    start(RunRequest(config, folder, config_folders(), list(entry.settings)), own_process)
+    start(RunRequest(config, folder, places, list(entry.settings)), own_process)
     monitor = config.trainer.monitor
     score = _on_rank_zero(lambda: files.read_json(folder / files.METRICS)[monitor])
     if score is None:
@@ -148,14 +150,14 @@ def _remove_if_never_begun(folder: Path) -> None:
         folder.rmdir()
 
 
-def _source_digests(model: str) -> dict[str, str]:
+def _source_digests(model: str, places: list[Path]) -> dict[str, str]:
     """The hashes of the user's own model files. A built-in model has none, and needs no torch."""
     if ":" not in model:
         return {}
     from handgrad.models.building import source_of
     from handgrad.models.source_digest import source_digests
 
-    return source_digests(source_of(model, config_folders()), model.partition(":")[2])
+    return source_digests(source_of(model, places), model.partition(":")[2])
 
 
 def _on_rank_zero(work: Callable[[], T]) -> T:
