@@ -13,16 +13,18 @@ from torch.nn.utils.rnn import PackedSequence
 
 from handgrad.gradients.layers import ACTIVATIONS, WEIGHTED, LocalLayer, describe
 from handgrad.gradients.statistics import norms
-from handgrad.models import RecurrentLayer
+from handgrad.models import Recurrent, RecurrentLayer
+from handgrad.models.around_cells import modules_outside_cells
 from handgrad.models.hand_derived import under_transform
+from handgrad.models.recurrent.plain.nested import mapped, tensors
 from handgrad.private_apis.torch_autograd import NO_BACKWARD_PASS, current_backward_pass
 from handgrad.private_apis.torch_gradients import base_of
 
-RECORDED: tuple[Any, ...] = (*WEIGHTED, *ACTIVATIONS, nn.RNNBase)
+RECORDED: tuple[Any, ...] = (*WEIGHTED, *ACTIVATIONS, nn.RNNBase, Recurrent)
 # If one pass calls a module more often than this, the later calls are not recorded.
 MOST_CALLS = 64
 # A subclass with a forward method of its own may take and return anything, so it is not recorded.
-KNOWN_FORWARDS = [kind.forward for kind in (RecurrentLayer, nn.RNN, nn.GRU, nn.LSTM)]
+KNOWN_FORWARDS = [kind.forward for kind in (Recurrent, RecurrentLayer, nn.RNN, nn.GRU, nn.LSTM)]
 
 
 @dataclass
@@ -49,7 +51,7 @@ class Capture:
         self._after_watched = False
         self._after_convolution = False
         self._handles = []
-        for name, module in model.named_modules():
+        for name, module in modules_outside_cells(model).items():
             if isinstance(module, RECORDED):
                 watched = any(parameter in parameters for parameter in module.parameters())
                 hook = partial(self._after_forward, name or type(module).__name__.lower(), watched)
@@ -69,12 +71,13 @@ class Capture:
 
     def _after_forward(
         self, name: str, watched: bool, module: nn.Module, args: Any, kwargs: Any, output: Any
-    ) -> None:
+    ) -> Any:
+        """The result, unless it is None, takes the place of the module's output."""
         # Recording would break torch.compile's graph, and that would change the arithmetic.
         if torch.compiler.is_compiling():
-            return
+            return None
         if not self._handles or not _is_training_pass():
-            return
+            return None
         if self._backward_began:
             # This is a new pass, for another micro-batch or another optimizer.
             self.layers = []
@@ -89,14 +92,15 @@ class Capture:
         self._calls[name] += 1
         calls = self._calls[name]
         if not self._after_watched or calls > MOST_CALLS:
-            return
+            return None
 
         if calls > 1:
             name = f"{name}#{calls}"
-        if isinstance(module, nn.RNNBase):
-            self._record_recurrent(name, module, args, kwargs, output)
-        elif torch.is_tensor(output) and output.is_floating_point() and output.numel() > 0:
+        if isinstance(module, nn.RNNBase | Recurrent):
+            return self._record_recurrent(name, module, args, kwargs, output)
+        if torch.is_tensor(output) and output.is_floating_point() and output.numel() > 0:
             self._record_layer(name, module, output)
+        return None
 
     def _record_layer(self, name: str, module: nn.Module, output: Tensor) -> None:
         local = describe(name, module, output.detach(), self._after_convolution)
@@ -110,21 +114,29 @@ class Capture:
 
     def _record_recurrent(
         self, name: str, layer: nn.Module, args: Any, kwargs: Any, result: Any
-    ) -> None:
+    ) -> Any:
         if type(layer).forward not in KNOWN_FORWARDS or is_parametrized(layer):
-            return
-        given = dict(zip(("input", "hx"), args, strict=False)) | kwargs
-        call = RecurrentCall(name, layer, _copied(given.get("input")), _copied(given.get("hx")))
+            return None
+        output, final = result
+        if not isinstance(output, Tensor | PackedSequence):  # a plain cell with several outputs
+            return None
+        names = ("input", "state" if isinstance(layer, Recurrent) else "hx")
+        given = dict(zip(names, args, strict=False)) | kwargs
+        call = RecurrentCall(name, layer, *(_copied(given.get(key)) for key in names))
         self.recurrent.append(call)
 
         def keep_gradient(place: int, gradient: Tensor) -> None:
             call.gradients[place] = gradient
 
-        output, final = result
-        if isinstance(output, PackedSequence):
-            output = output.data
-        for place, tensor in enumerate([output, *states_of(final)]):
-            self._on_gradient(tensor, partial(keep_gradient, place))
+        if isinstance(layer, Recurrent):
+            # The Python loop's final state also feeds its last output. A copy gets only the
+            # gradient that comes from outside the layer.
+            final = mapped(lambda state: state.clone() if state.grad_fn else state, final)
+        rows = output.data if isinstance(output, PackedSequence) else output
+        for place, tensor in enumerate([rows, *tensors(final)]):
+            if tensor.grad_fn is not None:
+                self._on_gradient(tensor, partial(keep_gradient, place))
+        return output, final
 
     def _on_gradient(self, tensor: Tensor, receive: Callable[[Tensor], None]) -> None:
         """Have the backward pass call `receive` with the tensor's gradient."""
@@ -144,13 +156,6 @@ class Capture:
 
         if hooked.requires_grad:
             hooked.register_hook(hook)
-
-
-def states_of(state: Any) -> list[Tensor]:
-    """A recurrent layer's state as a list: [h], or [h, c] for an LSTM, or [] for None."""
-    if state is None:
-        return []
-    return list(state) if isinstance(state, tuple | list) else [state]
 
 
 def _is_training_pass() -> bool:
@@ -178,10 +183,6 @@ def _tensor_to_hook(tensor: Tensor) -> Tensor:
 
 def _copied(value: Any) -> Any:
     """A copy of an input or a state, since a loop may refill the original before it is measured."""
-    if value is None:
-        return None
     if isinstance(value, PackedSequence):
         return value._replace(data=_copied(value.data))
-    if isinstance(value, tuple | list):
-        return tuple(_copied(item) for item in value)
-    return value.detach().clone()
+    return mapped(lambda tensor: tensor.detach().clone(), value)

@@ -48,6 +48,7 @@ class ThroughTime:
     unused: float | None  # how strongly the inputs past the horizon predict the error, in σ
     saturated: dict[str, float]  # for each gate, the share of its values that are saturated
     dead: float | None  # the share of ReLUs that were never on
+    plain: bool = False  # whether it is a plain cell in `Recurrent`, whose weights are its own
 
 
 @dataclass

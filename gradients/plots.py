@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import cycle
 from math import ceil
 
 import numpy as np
@@ -67,9 +68,9 @@ def through_time(records: Mapping[str, ThroughTime | None], title: str) -> Figur
         # A label with no record still uses up a colour, so that it has the same one in each chart.
         if record is None:
             continue
-        for (state, norms), style in zip(record.norms.items(), STYLES, strict=False):
+        for (state, norms), style in zip(record.norms.items(), cycle(STYLES)):
             text = f"{label}: ‖dL/d{state}‖"
-            if style == STYLES[0]:
+            if state == next(iter(record.norms)):
                 text += f", horizon {record.horizon}"
             axes.plot(record.back, _log10(norms), style, color=f"C{place}", gid=text)
     axes.set_xlabel(f"steps before the loss (horizon: where {KEPT:.0%} is left)")
@@ -84,12 +85,16 @@ def over_training(records: Mapping[int, ThroughTime], title: str) -> Figure:
     for axes, state in zip(panels, longest.norms, strict=True):
         rows = []
         for record in records.values():
-            norms = np.interp(longest.back, record.back, record.norms[state], right=np.nan)
+            measured = record.norms.get(state, [np.nan] * len(record.back))
+            norms = np.interp(longest.back, record.back, measured, right=np.nan)
+            # The loss reaches some states of a plain cell only from a later step.
+            first = norms[np.argmax(norms != 0)]
             with np.errstate(all="ignore"):
-                rows.append(np.log10(norms / norms[0]).clip(-99))
+                rows.append(np.log10(norms / first).clip(-99))
         label = "log₁₀ of the share left" if axes is panels[-1] else None
         _heat_map(axes, longest.back, list(records), np.array(rows), label, limits=(-8, 2))
-        axes.set_xlabel(f"‖dL/d{state}‖, steps before the loss")
+        axes.set_title(f"‖dL/d{state}‖", fontsize=10, parse_math=False)
+    figure.supxlabel("steps before the loss", fontsize=10)
     panels[0].set_ylabel("training step")
     return figure
 

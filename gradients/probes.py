@@ -1,5 +1,6 @@
 """A probe is a close look at one step. This turns what the hooks captured into its record."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from math import sqrt
 from typing import Any, NamedTuple
@@ -10,9 +11,10 @@ from torch import Tensor
 from handgrad.devices.random_state import random_state_kept
 from handgrad.gradients import through_time
 from handgrad.gradients.capture import Capture
-from handgrad.gradients.excerpts import excerpt_of
+from handgrad.gradients.excerpts import Excerpt, excerpt_of
 from handgrad.gradients.history import Layer, Probe, ThroughTime
 from handgrad.gradients.layers import merged
+from handgrad.models.around_cells import cells_restored
 
 Gather = Callable[[Any], list[Any]]
 """Takes this process's value, and returns a list of every process's."""
@@ -52,10 +54,26 @@ def measure_pass(
     measured = MeasuredPass(layers, through_time=[], gates=[])
     with torch.enable_grad(), random_state_kept(devices):
         for excerpt in excerpts:
-            for record, gates in through_time.measure(excerpt, scale):
+            for record, gates in _through_time(excerpt, scale):
                 measured.through_time.append(record)
                 measured.gates.append(gates)
     return measured
+
+
+def _through_time(
+    excerpt: Excerpt, loss_scale: float
+) -> list[tuple[ThroughTime, through_time.GateValues]]:
+    """A plain cell is the user's code. It may refuse a part of a batch, and training must go on."""
+    try:
+        with cells_restored(excerpt.layer):
+            return list(through_time.measure(excerpt, loss_scale))
+    except Exception as error:
+        if not excerpt.is_plain:
+            raise
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        message = f"{excerpt.name} has no view through time, as it cannot run again: {cause}"
+        warnings.warn(message, stacklevel=1)
+        return []
 
 
 def matrix_gradient_sizes(

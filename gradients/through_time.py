@@ -1,14 +1,14 @@
 """How far back in time a recurrent layer's gradient reaches.
 
 If there is a loss at every step, each step adds new gradient, which hides any decay. So the layer
-runs again on some of the batch, without dropout, and each sequence gets the gradient of one step
-only. That step is the sequence's *anchor*: the last step that had any gradient. Steps after the
-anchor, such as padding, never count.
+runs again on some of the batch, without its dropout, and each sequence gets the gradient of one
+step only. That step is the sequence's *anchor*: the last step that had any gradient. Steps after
+the anchor, such as padding, never count.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import sqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from handgrad.devices.precision import in_float64
-from handgrad.gradients.capture import states_of
 from handgrad.gradients.excerpts import Excerpt
 from handgrad.gradients.history import ThroughTime
 from handgrad.gradients.layers import dead_share, saturated_share
-from handgrad.models import trace
+from handgrad.models import Recurrent, trace
+from handgrad.models.recurrent.plain.nested import tensors
 from handgrad.models.recurrent.tracing import Trace
 
 # The memory horizon is how many steps back the gradient keeps this share of its size.
@@ -33,70 +33,109 @@ LEAST_SEQUENCES = 8
 GateValues = dict[str, Tensor]
 
 
+class FinalState(NamedTuple):
+    """One state of one stacked layer and direction, after its last step."""
+
+    direction: int
+    state: Tensor  # (sequences, ...)
+    gradient: Tensor  # the one that reached it in the real backward pass
+
+
 def measure(excerpt: Excerpt, loss_scale: float) -> Iterator[tuple[ThroughTime, GateValues]]:
     """For each stacked layer and each direction: its record, and the values of its gates."""
-    layer, tensors = excerpt.layer, excerpt.tensors
-    x = tensors["x"].requires_grad_()
-    lengths = tensors["lengths"][0, :, 0]
-    hx = None
-    if "state0" in tensors:
-        hx = tuple(tensor for key, tensor in tensors.items() if key.startswith("state"))
-    packed = pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False)
+    layer, x = excerpt.layer, excerpt.tensors["x"]
+    lengths = excerpt.tensors["lengths"][0, :, 0]
+    # Tokens have no gradient, so the backward pass must then be asked for the weights'.
+    weights = [weight for weight in layer.parameters() if weight.requires_grad]
+    sources = [x.requires_grad_()] if x.is_floating_point() else weights
     with trace(layer) as traces:
-        packed_output, final = layer.forward(packed, hx)
-    output, _ = pad_packed_sequence(packed_output, total_length=len(x))
-    results = [output, *states_of(final)]
+        output, final = _run(excerpt, x, lengths.cpu())
 
-    # These are the gradients that reached the results in the real backward pass.
-    arrived = []
-    for place, result in enumerate(results):
-        gradient = tensors.get(f"gradient{place}")
-        arrived.append(torch.zeros_like(result) if gradient is None else gradient / loss_scale)
+    def arrived(place: int, result: Tensor) -> Tensor:
+        gradient = excerpt.tensors.get(f"gradient{place}")
+        return torch.zeros_like(result) if gradient is None else gradient.reshape(result.shape) / loss_scale
 
-    lengths = lengths.to(x.device)
     directions = 2 if layer.bidirectional else 1
+    finals = list(_final_states(layer, final, arrived, directions))
+    lengths = lengths.to(x.device)
     for direction in range(directions):
-        anchored, anchors = _at_anchors(arrived, lengths, direction, directions)
-        if not any(gradient.any() for gradient in anchored):
+        own = [each for each in finals if each.direction == direction]
+        d_states = [each.gradient for each in own]
+        d_output, anchors = _at_anchors(arrived(0, output), d_states, lengths, direction, directions)
+        if not any(gradient.any() for gradient in [d_output, *d_states]):
             continue
         # This backward pass fills the traces with each step's gradients.
-        torch.autograd.grad(results, x, anchored, retain_graph=True)
+        results = [output, *(each.state for each in own)]
+        gradients = [d_output, *d_states]
+        torch.autograd.grad(results, sources, gradients, retain_graph=True, allow_unused=True)
         # Row k of `steps` is the time step that each sequence read k steps before its anchor.
         back = torch.arange(len(x), device=x.device)[:, None]
         steps = anchors + back if direction == 1 else anchors - back
         exists = (steps >= 0) & (steps < lengths) & (anchors >= 0)
-        for key in list(traces)[direction::directions]:
-            yield _record(f"{excerpt.name}.{key}", layer, traces[key], x.detach(), steps, exists)
+        for number in range(layer.num_layers):
+            key = f"l{number}_reverse" if direction == 1 else f"l{number}"
+            if traces[key].grads:
+                yield _record(f"{excerpt.name}.{key}", layer, traces[key], x.detach(), steps, exists)
+
+
+def _run(excerpt: Excerpt, x: Tensor, lengths: Tensor) -> tuple[Tensor, Any]:
+    """The output as (time, sequences, units), and the final state."""
+    if (lengths == len(x)).all():  # Not every plain cell can take packed sequences.
+        output, final = excerpt.layer.forward(x, excerpt.first_state())
+    else:
+        packed = pack_padded_sequence(x, lengths, enforce_sorted=False)
+        packed_output, final = excerpt.layer.forward(packed, excerpt.first_state())
+        output, _ = pad_packed_sequence(packed_output, total_length=len(x))
+    return _with_flat_units(output), final
+
+
+def _with_flat_units(by_step: Tensor) -> Tensor:
+    """A plain cell's values may have any shape after (time, sequences)."""
+    return by_step.reshape(*by_step.shape[:2], -1)
+
+
+def _final_states(
+    layer: Any, final: Any, arrived: Callable[[int, Tensor], Tensor], directions: int
+) -> Iterator[FinalState]:
+    """Those that have a gradient for each sequence. `arrived` counts the states from 1."""
+    if not isinstance(layer, Recurrent):
+        for place, stacked in enumerate(tensors(final), start=1):
+            gradients = arrived(place, stacked)  # (layers · directions, sequences, units)
+            for number, state in enumerate(stacked):
+                yield FinalState(number % directions, state, gradients[number])
+        return
+    by_cell = final if len(layer.cells) > 1 else [final]
+    numbered = [(number, state) for number, own in enumerate(by_cell) for state in tensors(own)]
+    for place, (number, state) in enumerate(numbered, start=1):
+        if state.requires_grad and (gradient := arrived(place, state)).any():
+            yield FinalState(number % directions, state, gradient)
 
 
 def _at_anchors(
-    arrived: list[Tensor], lengths: Tensor, direction: int, directions: int
-) -> tuple[list[Tensor], Tensor]:
-    """The gradients with zeros everywhere but at one direction's anchors, and those anchors.
+    d_output: Tensor, d_states: list[Tensor], lengths: Tensor, direction: int, directions: int
+) -> tuple[Tensor, Tensor]:
+    """The output's gradient with zeros everywhere but at one direction's anchors, and those.
 
-    `arrived` has the output's gradient and then the final states'. Direction 1 reads backwards,
+    `d_states` are the gradients of that direction's final states. Direction 1 reads backwards,
     so its last step is time step 0. A sequence that got no gradient has the anchor −1.
     """
-    d_output, *d_states = arrived
-    kept_output, *kept_states = [torch.zeros_like(gradient) for gradient in arrived]
-    for kept, d_state in zip(kept_states, d_states, strict=True):
-        kept[direction::directions] = d_state[direction::directions]
-
     # Find the steps that got a gradient. A final state's counts for the last step that was read.
     d_own_output = d_output.chunk(directions, dim=2)[direction]  # (time, sequences, units)
     reached = d_own_output.ne(0).any(2)  # (time, sequences)
     sequences = torch.arange(len(lengths), device=lengths.device)
     ends = torch.zeros_like(lengths) if direction == 1 else lengths - 1
-    reached[ends, sequences] |= torch.cat(kept_states, dim=2).ne(0).any(2).any(0)
+    for d_state in d_states:
+        reached[ends, sequences] |= d_state.reshape(len(lengths), -1).ne(0).any(1)
 
     # argmax gives the first place that is true.
     if direction == 1:
         anchors = reached.int().argmax(0)
     else:
         anchors = len(reached) - 1 - reached.flip(0).int().argmax(0)
+    kept_output = torch.zeros_like(d_output)
     kept_own_output = kept_output.chunk(directions, dim=2)[direction]
     kept_own_output[anchors, sequences] = d_own_output[anchors, sequences]
-    return [kept_output, *kept_states], torch.where(reached.any(0), anchors, -1)
+    return kept_output, torch.where(reached.any(0), anchors, -1)
 
 
 def _record(
@@ -105,30 +144,37 @@ def _record(
     """`steps` and `exists` are shaped (distance, sequences), and `exists` marks the real steps."""
     distances = int(exists.any(1).sum())
     exists = exists[:distances]
-    # Indexing a tensor with this orders its time steps by their distance from the anchor.
     sequences = torch.arange(exists.shape[1], device=x.device)
-    by_distance = steps[:distances].clamp(0, len(x) - 1), sequences
 
-    gradients = {state: in_float64(grad[by_distance]) for state, grad in traced.grads.items()}
+    def by_distance(by_step: Tensor) -> Tensor:
+        """With the time steps ordered by their distance from the anchor."""
+        return _with_flat_units(by_step)[steps[:distances].clamp(0, len(x) - 1), sequences]
+
+    is_plain = isinstance(layer, Recurrent)
+    gradients = {state: in_float64(by_distance(grad)) for state, grad in traced.grads.items()}
+    if is_plain:  # A part of the state that no gradient reaches, such as a mask, has no curve.
+        gradients = {state: grad for state, grad in gradients.items() if grad.any()} or gradients
     norms = {state: _norm_by_distance(gradient, exists) for state, gradient in gradients.items()}
     horizon, growth = _horizon_and_growth(np.hypot.reduce(list(norms.values())))
-    far_inputs = (x[by_distance] * exists[:, :, None])[horizon + 1 :]
+    far_inputs = (by_distance(x) * exists[:, :, None])[horizon + 1 :]
+    errors = next(iter(gradients.values()))[0]  # at the first state, which is usually h
 
-    values = {key: value[by_distance][exists] for key, value in traced.values.items()}
-    gates = {key: value for key, value in values.items() if key in layer.equations.gates}
+    values = traced.values
+    gates = {key: by_distance(values[key])[exists] for key in values if key in traced.gates}
     relu = getattr(layer, "nonlinearity", "") == "relu"
 
     back = np.unique(np.linspace(0, distances - 1, MOST_DISTANCES).round().astype(int))
     record = ThroughTime(
         name,
-        gated=len(layer.equations.gates) > 1,
+        gated=any(gate not in norms for gate in gates) if is_plain else len(traced.gates) > 1,
         back=back.tolist(),
         norms={state: norm[back].tolist() for state, norm in norms.items()},
         horizon=horizon,
         growth=growth,
-        unused=_dependence(far_inputs.transpose(0, 1).flatten(1), gradients["h"][0]),
+        unused=_dependence(far_inputs.transpose(0, 1).flatten(1), errors),
         saturated={} if relu else _saturated_shares(gates),
-        dead=dead_share(values["h"]) if relu else None,
+        dead=dead_share(by_distance(values["h"])[exists]) if relu else None,
+        plain=is_plain,
     )
     return record, gates
 
@@ -142,9 +188,11 @@ def _norm_by_distance(gradient: Tensor, exists: Tensor) -> np.ndarray:
 
 def _horizon_and_growth(size: np.ndarray) -> tuple[int, float]:
     """`size` is the norm of all the states' gradients together, at each distance."""
+    # If a cell's output reads only its old state, the gradient reaches a state one step later.
+    start = int(np.argmax(size != 0))
     with np.errstate(all="ignore"):
-        faded = np.flatnonzero(size < KEPT * size[0])
-        growth = float(size.max() / size[0])
+        faded = start + np.flatnonzero(size[start:] < KEPT * size[start])
+        growth = float(size.max() / size[start])
     first_faded = int(faded[0]) if len(faded) > 0 else len(size)
     return first_faded - 1, growth
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from handgrad.inputs.splits import Split
+from handgrad.models.around_cells import modules_outside_cells
 from handgrad.models.twins import with_ours
 from handgrad.storage.trained import output_of
 
@@ -22,7 +23,8 @@ WIDTH = 640  # small tiles are enlarged until a row has about this many pixels
 def show_filters(writer: "SummaryWriter", model: nn.Module, test: Split, step: int) -> None:
     """Draw each convolution's kernels, and its feature maps for the first test image."""
     kinds = with_ours(nn.Conv2d)
-    names = {module: name for name, module in model.named_modules() if isinstance(module, kinds)}
+    modules = modules_outside_cells(model).items()
+    names = {module: name for name, module in modules if isinstance(module, kinds)}
     if not names or len(test.rows) == 0:
         return
     first = next(iter(names))

@@ -13,6 +13,8 @@ from handgrad.errors import UserError
 from handgrad.gradients.diagnosis import finding, non_finite_remedy
 from handgrad.inputs.splits import Batch
 from handgrad.private_apis.torch_devices import can_skip_steps, skip_steps_while
+from handgrad.gradients.diagnosis.findings import Remedy
+from handgrad.models import Recurrent
 from handgrad.models.around_cells import modules_outside_cells
 
 # The batches of unchecked steps are kept. Beyond this many bytes of them, the check comes early.
@@ -20,11 +22,9 @@ MOST_KEPT = 2**28
 
 
 class Diverged(UserError):
-    def __init__(self, loss_name: str, where: str, step: int, lr: float, recurrent: bool) -> None:
+    def __init__(self, loss_name: str, where: str, step: int, remedy: Remedy) -> None:
         evidence = f"the {loss_name} is NaN or infinite, and such values first appear here"
-        self.finding = finding(
-            "non_finite", where, step, evidence, non_finite_remedy(step, lr, recurrent)
-        )
+        self.finding = finding("non_finite", where, step, evidence, remedy)
         super().__init__(f"the {loss_name} is not finite at step {step}, starting in {where}")
 
 
@@ -104,8 +104,10 @@ class StopOnDivergence(Callback):
         self, loss_name: str, trainer: Trainer, task: LightningModule, x: Batch, step: int
     ) -> None:
         recurrent = any(isinstance(m, nn.RNNBase) for m in task.modules())
+        plain = any(isinstance(m, Recurrent) for m in task.modules())
+        remedy = non_finite_remedy(step, self.lr, recurrent, plain)
         with trainer.precision_plugin.forward_context():
-            raise Diverged(loss_name, first_non_finite(task, x), step, self.lr, recurrent)
+            raise Diverged(loss_name, first_non_finite(task, x), step, remedy)
 
 
 @torch.no_grad()

@@ -142,7 +142,7 @@ class Run:
             ddp.on_rank_zero(lambda: files.write_json(folder / files.RECORD, self.record()))
             last = folder / files.CHECKPOINTS / "last.ckpt"
             saved = f"the last good checkpoint is {last}" if last.exists() else "no epoch finished"
-            remedy = " ".join(self.findings[0].overrides or diverged.finding.overrides)
+            remedy = " ".join(self.findings[0].overrides) or f"to {self.findings[0].remedy}"
             raise UserError(f"{diverged}; {saved}. Try {remedy}")
 
     def _test_the_best(

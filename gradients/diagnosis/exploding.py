@@ -8,6 +8,7 @@ from handgrad.gradients.diagnosis.findings import CLIP, Finding, Remedy, finding
 from handgrad.gradients.diagnosis.measures import (
     Worst,
     depth_ratio,
+    has_plain_cell,
     layers_with_delta,
     worst_layer,
 )
@@ -79,6 +80,8 @@ def exploding_in_time(history: History) -> Finding | None:
     if worst is not None:
         step = first.step
         remedy = Remedy("start with a spectral radius of 1, and clip", ["model.orthogonal=1", CLIP])
+        if has_plain_cell(first):
+            remedy = Remedy("start the cell from smaller recurrent weights, and clip", [CLIP])
     else:
         episode = lasting_episode(history, partial(symptom, limit=GROWN))
         if episode is None:

@@ -30,6 +30,8 @@ class Remedy:
     overrides: list[str]
 
     def __str__(self) -> str:
+        if not self.overrides:  # no setting reaches inside a plain cell
+            return self.advice
         return f"{self.advice} ({' '.join(self.overrides)})"
 
 

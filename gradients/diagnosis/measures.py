@@ -25,6 +25,11 @@ def worst_layer(values: Iterable[tuple[float | None, str]], limit: float) -> Wor
     return max(reaching, default=None)
 
 
+def has_plain_cell(probe: Probe) -> bool:
+    """Such a cell starts its own weights, so settings such as `model.orthogonal` do not apply."""
+    return any(record.plain for record in probe.through_time)
+
+
 def layers_with_delta(probe: Probe) -> list[Layer]:
     """The layers with weights that the backward pass reached, in the order in which they ran."""
     return [layer for layer in probe.layers if layer.delta is not None]

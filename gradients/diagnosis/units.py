@@ -4,7 +4,7 @@ from functools import partial
 
 from handgrad.gradients.diagnosis.episodes import lasting_episode
 from handgrad.gradients.diagnosis.findings import Finding, Remedy, finding, lower_rate
-from handgrad.gradients.diagnosis.measures import Worst, worst_layer
+from handgrad.gradients.diagnosis.measures import Worst, has_plain_cell, worst_layer
 from handgrad.gradients.history import History, Layer, Probe
 
 # A layer is symmetric if this share of its units have the same weights as another unit.
@@ -71,7 +71,8 @@ def saturated_units(history: History) -> Finding | None:
         for record in probe.through_time:
             # A gate is meant to be fully open or shut, so only plain RNNs count.
             if not record.gated:
-                shares.append((record.saturated.get("h"), record.name))
+                first_state = next(iter(record.norms))
+                shares.append((record.saturated.get(first_state), record.name))
         return worst_layer(shares, limit)
 
     episode = lasting_episode(history, partial(symptom, limit=SATURATED_AT_START))
@@ -82,7 +83,9 @@ def saturated_units(history: History) -> Finding | None:
     share, where = episode.symptoms[-1]
     probe = episode.probes[-1]
     evidence = f"{share:.0%} of its values are where the activation is flat, and pass no gradient"
-    if episode.from_the_start:
+    if episode.from_the_start and _is_recurrent(where, probe) and has_plain_cell(probe):
+        remedy = Remedy("start the cell from smaller weights", [])
+    elif episode.from_the_start:
         override = "model.orthogonal=1" if _is_recurrent(where, probe) else "model.init=xavier"
         remedy = Remedy("start from smaller weights", [override])
     else:

@@ -110,7 +110,9 @@ def _short_horizon_finding(
         f", and the loss is still {loss_left:.0%} of its starting value"
         f"; earlier inputs still predict the error ({unused:.1f} σ)"
     )
-    if latest.gated:
+    if latest.plain:
+        remedy = Remedy("start the cell's weights so that each step keeps more of its state", [])
+    elif latest.gated:
         remedy = Remedy("start the forget gates open", ["model.chrono=true"])
     else:
         remedy = Remedy("use gates that start open", ["model=lstm", "model.chrono=true"])
