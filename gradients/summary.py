@@ -20,7 +20,7 @@ def summary(history: History) -> dict[str, float]:
     if ratio is not None:
         metrics["gradient/first_layer"] = ratio
     if first.through_time and last.through_time:
-        norms = first.through_time[0].norms["h"]
+        norms = next(iter(first.through_time[0].norms.values()))  # the first state, usually h
         if norms[0] != 0:
             metrics["gradient/first_step"] = norms[-1] / norms[0]
         metrics["gradient/horizon"] = last.through_time[0].horizon

@@ -18,6 +18,8 @@ from handgrad.models.recurrent.plain import Recurrent
 from handgrad.models.registry import MODELS
 from handgrad.models.sequence import SequenceModel, learns_initial_state, require_no_look_ahead
 
+# The names that `model.cell` takes. The LSTM is there to compare the others with.
+BUILT_IN = {"lstm": nn.LSTMCell, **CELLS}
 # Cells are tried out on this many examples. Two could be mistaken for a pair of states.
 TRIAL_BATCH = 3
 
@@ -53,7 +55,7 @@ def build(
     """Each layer and direction gets its own `cell(input_size, hidden_size, **arguments)`."""
     require_positive(hidden_size=hidden_size, num_layers=num_layers)
     require_no_look_ahead(bidirectional, data_shape)
-    kind = _published(cell) if isinstance(cell, str) else cell
+    kind = _built_in(cell) if isinstance(cell, str) else cell
     learn = learns_initial_state(initial_state)
     plain_engine = "auto" if engine == "compiled" else engine
     reader, time, features = reader_for(data_shape, read, embedding_size, plain_engine)
@@ -81,10 +83,10 @@ def build(
     return model
 
 
-def _published(name: str) -> type[nn.Module]:
-    if name not in CELLS:
-        raise UserError(f"{unknown('cell', name, CELLS)} (name your own as FILE.py:CLASS)")
-    return CELLS[name]
+def _built_in(name: str) -> type[nn.Module]:
+    if name not in BUILT_IN:
+        raise UserError(f"{unknown('cell', name, BUILT_IN)} (name your own as FILE.py:CLASS)")
+    return BUILT_IN[name]
 
 
 def _is_sketch() -> bool:

@@ -51,6 +51,8 @@ def import_with_source(
         along += [other for other in sys.modules if other not in known]
         files = _own_files(module, along)
     except Exception as error:
+        if module not in known:  # or it would hide its own file, once that has been mended
+            sys.modules.pop(module, None)
         raise UserError(f"cannot load {name}, given as MODULE:CLASS: {error}") from error
     finally:
         sys.path[:], sys.dont_write_bytecode = before

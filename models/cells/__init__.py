@@ -20,7 +20,6 @@ CELLS: dict[str, type[nn.Module]] = {
     "slstm": SLSTMCell,
     "lem": LEMCell,
 }
-"""By the names that `model.cell=` takes."""
 
 __all__ = [
     "CELLS",
