@@ -53,7 +53,11 @@ def measure(excerpt: Excerpt, loss_scale: float) -> Iterator[tuple[ThroughTime, 
 
     def arrived(place: int, result: Tensor) -> Tensor:
         gradient = excerpt.tensors.get(f"gradient{place}")
-        return torch.zeros_like(result) if gradient is None else gradient.reshape(result.shape) / loss_scale
+        return (
+            torch.zeros_like(result)
+            if gradient is None
+            else gradient.reshape(result.shape) / loss_scale
+        )
 
     directions = 2 if layer.bidirectional else 1
     finals = list(_final_states(layer, final, arrived, directions))
@@ -61,7 +65,9 @@ def measure(excerpt: Excerpt, loss_scale: float) -> Iterator[tuple[ThroughTime, 
     for direction in range(directions):
         own = [each for each in finals if each.direction == direction]
         d_states = [each.gradient for each in own]
-        d_output, anchors = _at_anchors(arrived(0, output), d_states, lengths, direction, directions)
+        d_output, anchors = _at_anchors(
+            arrived(0, output), d_states, lengths, direction, directions
+        )
         if not any(gradient.any() for gradient in [d_output, *d_states]):
             continue
         # This backward pass fills the traces with each step's gradients.
@@ -75,7 +81,9 @@ def measure(excerpt: Excerpt, loss_scale: float) -> Iterator[tuple[ThroughTime, 
         for number in range(layer.num_layers):
             key = f"l{number}_reverse" if direction == 1 else f"l{number}"
             if traces[key].grads:
-                yield _record(f"{excerpt.name}.{key}", layer, traces[key], x.detach(), steps, exists)
+                yield _record(
+                    f"{excerpt.name}.{key}", layer, traces[key], x.detach(), steps, exists
+                )
 
 
 def _run(excerpt: Excerpt, x: Tensor, lengths: Tensor) -> tuple[Tensor, Any]:

@@ -77,9 +77,7 @@ class Checkpoint:
             model.load_state_dict(weights)
         except RuntimeError as error:
             cause = str(error).splitlines()[-1].strip()
-            raise UserError(
-                f"the weights in {self.path} do not fit {name}: {cause}"
-            ) from error
+            raise UserError(f"the weights in {self.path} do not fit {name}: {cause}") from error
         return model.eval()
 
 

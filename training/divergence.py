@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from handgrad.errors import UserError
 from handgrad.gradients.diagnosis import finding, non_finite_remedy
-from handgrad.inputs.splits import Batch
-from handgrad.private_apis.torch_devices import can_skip_steps, skip_steps_while
 from handgrad.gradients.diagnosis.findings import Remedy
+from handgrad.inputs.splits import Batch
 from handgrad.models import Recurrent
 from handgrad.models.around_cells import modules_outside_cells
+from handgrad.private_apis.torch_devices import can_skip_steps, skip_steps_while
 
 # The batches of unchecked steps are kept. Beyond this many bytes of them, the check comes early.
 MOST_KEPT = 2**28

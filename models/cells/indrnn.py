@@ -27,6 +27,6 @@ class IndRNNCell(nn.Module):
         return x.new_zeros(len(x), self.hidden_size)
 
     def forward(self, x: Tensor, h_prev: Tensor) -> Tensor:
-        u = self.u.clamp(-self.limit, self.limit)
+        u = self.u.clamp(-self.limit, self.limit)  # the paper clips after each update
         h = torch.relu(self.W(x) + u * h_prev)
         return h

@@ -34,7 +34,8 @@ class SLSTMCell(nn.Module):
 
     def init_state(self, x: Tensor) -> State:
         zeros = x.new_zeros(len(x), self.hidden_size)
-        return zeros, zeros, zeros, zeros
+        # The memory is empty, and m, the logarithm of its weight, stands for −∞. So n ≥ 1 later on.
+        return zeros, zeros, zeros, torch.full_like(zeros, -1e4)
 
     def forward(self, x: Tensor, state: State) -> State:
         h_prev, c_prev, n_prev, m_prev = state

@@ -63,7 +63,9 @@ def norms_by_distance(losses_and_states):
     for loss, states in losses_and_states:
         for name, by_distance in squares.items():
             parts = [getattr(state, name) for state in reversed(states)]
-            for distance, gradient in enumerate(torch.autograd.grad(loss, parts, retain_graph=True)):
+            for distance, gradient in enumerate(
+                torch.autograd.grad(loss, parts, retain_graph=True)
+            ):
                 by_distance[distance].append(gradient.square().sum())
     return {
         name: pytest.approx([torch.stack(s).mean().sqrt().item() for s in by_distance], rel=1e-9)
@@ -174,7 +176,9 @@ def test_watching_changes_nothing(kind, engine):
                 watcher.observe()
             optimizer.step()
         assert engines == {engine}
-        assert not watcher or [len(probe.through_time) for probe in watcher.history.probes] == [1] * 3
+        assert (
+            not watcher or [len(probe.through_time) for probe in watcher.history.probes] == [1] * 3
+        )
         return layer.state_dict(), torch.get_rng_state(), torch.tensor(random.random())
 
     torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)

@@ -93,8 +93,9 @@ def test_outputs_and_gradients_are_the_papers(name):
         assert (variable.grad.numpy() * step).sum() == pytest.approx(change, rel=1e-5, abs=1e-13)
 
 
-def test_the_slstm_does_not_overflow():
-    output, _ = Recurrent(CELLS["slstm"](1, 4), engine="autograd")(torch.arange(50.0)[:, None] * 99)
+def test_the_slstm_neither_overflows_nor_divides_by_zero():
+    x = 999 * torch.tensor([[[1.0], [-1.0]]]).expand(20, 2, 1)
+    output, _ = Recurrent(CELLS["slstm"](1, 4), engine="autograd")(x)
     assert output.isfinite().all()
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from test_resume import ALWAYS, crash
 from torch import nn
 
 import samples
@@ -19,7 +20,6 @@ from handgrad.models.data_shape import DataShape
 from handgrad.models.learned_start import LearnedStart
 from handgrad.storage.trained import load
 from processes import assert_identical, checkpoint
-from test_resume import ALWAYS, crash
 
 SOURCE = """
 from pathlib import Path
@@ -102,7 +102,9 @@ def test_the_answer_comes_from_each_sequences_own_last_output(lengths, every_ste
         if every_step:
             torch.testing.assert_close(answer[:length], model.output(h))
         else:
-            torch.testing.assert_close(answer, model.output(torch.cat([forwards, backwards], 1)[-1]))
+            torch.testing.assert_close(
+                answer, model.output(torch.cat([forwards, backwards], 1)[-1])
+            )
 
 
 def test_a_learned_first_state_replaces_the_zeros_and_not_the_mask():
@@ -239,9 +241,16 @@ def test_the_memory_estimate_counts_every_step(handgrad, monkeypatch):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("read", ["rows", "pixels"])
+@pytest.mark.parametrize("start", ["zero", "learned"])
 @pytest.mark.parametrize("name", CELLS)
-def test_a_healthy_cell_has_no_findings(train, name, read):
-    words = ["model=cell", f"model.cell={name}", "model.engine=compiled", f"model.read={read}"]
-    train(*words, "trainer.max_epochs=10")
+def test_a_healthy_cell_has_no_findings(train, name, start):
+    words = [f"model.cell={name}", "model.engine=compiled", f"model.initial_state={start}"]
+    assert train("model=cell", *words, "trainer.max_epochs=10")["val/acc"] > 0.85
     assert json.loads(Path("run/diagnosis.json").read_text()) == []
+
+
+def test_a_short_memory_is_found_where_the_task_needs_a_long_one(train):
+    train("model=cell", "model.cell=min_gru", "model.read=pixels", "trainer.max_epochs=5")
+    (finding,) = json.loads(Path("run/diagnosis.json").read_text())
+    assert (finding["kind"], finding["where"]) == ("vanishing", "model.recurrent.l0")
+    assert finding["overrides"] == []
