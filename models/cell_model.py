@@ -19,7 +19,7 @@ from handgrad.models.registry import MODELS
 from handgrad.models.sequence import SequenceModel, learns_initial_state, require_no_look_ahead
 
 # The names that `model.cell` takes. The LSTM is there to compare the others with.
-BUILT_IN = {"lstm": nn.LSTMCell, **CELLS}
+BUILT_IN: dict[str, type[nn.Module]] = {"lstm": nn.LSTMCell, **CELLS}
 # Cells are tried out on this many examples. Two could be mistaken for a pair of states.
 TRIAL_BATCH = 3
 

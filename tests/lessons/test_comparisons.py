@@ -84,6 +84,13 @@ def test_distance(compare):
     assert accuracy["chrono_lstm"].min() > 0.95
 
 
+def test_cells(compare):
+    accuracy = compare("cells", "model.cell", "data.distance")["test/acc"].unstack()
+    assert accuracy.loc["slstm"].min() > 0.95
+    assert accuracy.drop("slstm")[40].max() < 0.6
+    assert accuracy.drop(["lstm", "indrnn"])[10].min() > 0.95 > accuracy.loc["lstm", 10]
+
+
 def test_agreement(compare):
     accuracy = compare("agreement", "model", "data.distractors")["test/acc"]
     assert accuracy["window_mlp", 4] < 0.55 < 0.99 < accuracy["window_mlp", 0]
