@@ -93,8 +93,6 @@ def checked(config: DictConfig) -> Config:
     _require_chosen(config, "data")
     if OmegaConf.is_missing(config.data, "path"):
         raise UserError(f"data={config.data.name} reads your own data: add data.path=...")
-    if OmegaConf.is_missing(config.model, "cell"):
-        raise UserError("model=cell needs a cell: add model.cell=FILE.py:CLASS, or model.cell=lem")
     values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     # With absolute paths, a stored run finds its data from any working directory.
     for key in ("path", "root"):

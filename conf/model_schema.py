@@ -48,7 +48,7 @@ class SequenceConfig(ModelConfig):
 
 @dataclass
 class CellConfig(SequenceConfig):
-    cell: str = "???"  # FILE.py:CLASS, MODULE:CLASS, or a published cell such as lem
+    cell: str = "lem"  # a published cell, or your own as FILE.py:CLASS or MODULE:CLASS
     arguments: dict[str, Any] = field(default_factory=dict)  # for its constructor, after the sizes
     returns: str | None = None  # "state" or "output, state", if trying the cell cannot tell
 

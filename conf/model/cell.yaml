@@ -1,4 +1,4 @@
-# Any plain cell: add model.cell=FILE.py:CLASS, or a published one such as model.cell=lem
+# Any plain cell: model.cell=FILE.py:CLASS, or a published one (LEM by default)
 defaults:
   - /schema/cell@_here_
 

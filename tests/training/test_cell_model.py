@@ -230,10 +230,6 @@ def test_a_mistake_gets_one_line(handgrad, word, message):
     assert not Path("outputs").exists()
 
 
-def test_the_cell_must_be_named(handgrad):
-    assert "add model.cell=" in handgrad("train", "model=cell").err
-
-
 def test_the_memory_estimate_counts_every_step(handgrad, monkeypatch):
     monkeypatch.setattr("handgrad.training.capacity._memory", lambda _: 10**7)
     words = ["model=cell", "model.cell=min_gru", "model.read=pixels", "data.batch_size=1000"]
