@@ -108,7 +108,11 @@ class Printer:
             return self.names[value]
         if text.code.isidentifier():
             return None
-        owners = [y for y in self._gradient_of.get(value, ()) if y in self.names and y.operation != "vector"]
+        owners = [
+            y
+            for y in self._gradient_of.get(value, ())
+            if y in self.names and y.operation != "vector"
+        ]
         is_short = self._uses[value] < 2 and len(text.code) <= LONGEST_EXPRESSION
         if is_short and not self._users_own.intersection(owners):
             return None
@@ -155,7 +159,9 @@ class Printer:
         if value.width == 0:
             number = self._number(value)
             code = f"{number:.0f}" if number.is_integer() and abs(number) < 1e9 else repr(number)
-            return Text(code if number - number == 0 else f"float('{code}')", SIGN if number < 0 else ATOM)
+            return Text(
+                code if number - number == 0 else f"float('{code}')", SIGN if number < 0 else ATOM
+            )
         if operation == "slice" or value.is_element_wise:
             if any(x in self._is_whole and x.width >= value.width for x in operands):
                 self._is_whole.add(value)
@@ -168,7 +174,11 @@ class Printer:
             return Text(f"{self._texts[operands[0]].within(ATOM)}[..., {columns}]")
         if operation == "join":
             pieces = [self.rows(x) for x in operands]
-            return pieces[0] if len(pieces) == 1 else Text(f"torch.cat([{', '.join(p.code for p in pieces)}], 1)")
+            return (
+                pieces[0]
+                if len(pieces) == 1
+                else Text(f"torch.cat([{', '.join(p.code for p in pieces)}], 1)")
+            )
         if operation in REDUCTIONS:
             method = "sum" if operation == "sum" else "amax"
             return Text(f"{self.rows(operands[0]).within(ATOM)}.{method}(1, keepdim=True)")
@@ -198,13 +208,23 @@ class Printer:
         # The rest need a tensor where an operand is only a number.
         is_number = [_is_number(text.code) for text in texts]
         if operation == "maximum" or all(is_number[operation == "where" :]):
-            texts = [Text(f"x.new_tensor({t.code})") if n else t for t, n in zip(texts, is_number, strict=True)]
+            texts = [
+                Text(f"x.new_tensor({t.code})") if n else t
+                for t, n in zip(texts, is_number, strict=True)
+            ]
         if operation in _COMPARISONS:
             comparison = f"{texts[0].within(SUM)} {_COMPARISONS[operation]} {texts[1].within(SUM)}"
-            return Text(f"({comparison}).to(x.dtype)" if self._is_counted(value) else comparison, ATOM if self._is_counted(value) else COMPARISON)
+            return Text(
+                f"({comparison}).to(x.dtype)" if self._is_counted(value) else comparison,
+                ATOM if self._is_counted(value) else COMPARISON,
+            )
         codes = [text.code for text in texts]
-        if operation == "where" and (operands[0].operation not in _COMPARISONS or self._is_counted(operands[0])):
-            codes[0] = f"x.new_tensor({codes[0]}) != 0" if is_number[0] else f"{texts[0].within(SUM)} != 0"
+        if operation == "where" and (
+            operands[0].operation not in _COMPARISONS or self._is_counted(operands[0])
+        ):
+            codes[0] = (
+                f"x.new_tensor({codes[0]}) != 0" if is_number[0] else f"{texts[0].within(SUM)} != 0"
+            )
         if operation == "softplus":
             return Text(f"torch.logaddexp({codes[0]}, x.new_zeros(()))")
         return Text(f"torch.{operation}({', '.join(codes)})")
@@ -212,7 +232,9 @@ class Printer:
     def _is_counted(self, comparison: Value) -> bool:
         """Whether its result is used as a number, and not only as a condition."""
         users = [value for value in self._values if comparison in value.operands]
-        return not users or any(y.operation != "where" or comparison in y.operands[1:] for y in users)
+        return not users or any(
+            y.operation != "where" or comparison in y.operands[1:] for y in users
+        )
 
     def _number(self, value: Value) -> float:
         if value.operation == "number":
@@ -222,4 +244,7 @@ class Printer:
 
 
 def _is_number(code: str) -> bool:
-    return code.startswith("float(") or code.lstrip("-").replace(".", "").replace("e-", "").replace("e+", "").isdigit()
+    return (
+        code.startswith("float(")
+        or code.lstrip("-").replace(".", "").replace("e-", "").replace("e+", "").isdigit()
+    )

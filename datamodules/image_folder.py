@@ -9,10 +9,10 @@ import torch
 from handgrad.datamodules.base import DATA, Data
 from handgrad.datamodules.copies import Inputs, shared_with_training
 from handgrad.datamodules.splitting import Shares, three_ways
+from handgrad.devices.cache import cache_folder
 from handgrad.errors import UserError
 from handgrad.inputs.arrays import images
 from handgrad.inputs.arrays.preparation import ArrayPreparation, as_labels
-from handgrad.devices.cache import cache_folder
 from handgrad.inputs.scaling import Scaler
 from handgrad.inputs.splits import Split
 from handgrad.inputs.targets import Classes

@@ -10,9 +10,9 @@ from typing import Any
 
 from handgrad.datamodules.base import DATA
 from handgrad.datamodules.tensors import Examples, TensorData
+from handgrad.devices.cache import cache_folder
 from handgrad.errors import UserError
 from handgrad.inputs.arrays import idx
-from handgrad.devices.cache import cache_folder
 
 FILES = (
     "train-images-idx3-ubyte",

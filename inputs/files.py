@@ -1,6 +1,5 @@
 """What every reader does first: find the file, check its size, decode it."""
 
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path

@@ -11,6 +11,7 @@ from handgrad.errors import UserError, require_positive, unknown
 from handgrad.models.around_cells import cells_restored
 from handgrad.models.cells import CELLS
 from handgrad.models.data_shape import DataShape
+from handgrad.models.importing import import_class
 from handgrad.models.learned_start import LearnedStart
 from handgrad.models.packing import last_outputs, pad
 from handgrad.models.reading import reader_for
@@ -64,7 +65,7 @@ def build(
     directions = 2 if bidirectional else 1
     for _ in range(num_layers):
         for _ in range(directions):
-            new = _construct(kind, features, hidden_size, arguments or {})
+            new = construct(kind, features, hidden_size, arguments or {})
             width = hidden_size
             if not _is_sketch():
                 x = torch.linspace(-1, 1, TRIAL_BATCH * features).view(TRIAL_BATCH, features)
@@ -89,12 +90,17 @@ def _built_in(name: str) -> type[nn.Module]:
     return BUILT_IN[name]
 
 
+def find_cell(name: str) -> type[nn.Module]:
+    """A built-in name, FILE.py:CLASS or MODULE:CLASS."""
+    return import_class(name) if ":" in name else _built_in(name)
+
+
 def _is_sketch() -> bool:
     """A model on the "meta" device has sizes and no numbers, so its cells cannot be tried out."""
     return torch.get_default_device().type == "meta"
 
 
-def _construct(
+def construct(
     kind: type[nn.Module], input_size: int, hidden_size: int, arguments: Mapping[str, Any]
 ) -> nn.Module:
     words = [str(input_size), str(hidden_size), *(f"{k}={v!r}" for k, v in arguments.items())]

@@ -87,7 +87,11 @@ def gradients_by_autograd(
     used = [(y, d) for y, d in pairs if d is not None and y.requires_grad]
     wanted = [view for view, need in zip(views, needed, strict=True) if need]
     gradients = torch.autograd.grad(
-        [y for y, _ in used], wanted, [d for _, d in used], create_graph=create_graph, allow_unused=True
+        [y for y, _ in used],
+        wanted,
+        [d for _, d in used],
+        create_graph=create_graph,
+        allow_unused=True,
     )
     remaining = iter(gradients)
     return [next(remaining) if need else None for need in needed]

@@ -27,7 +27,9 @@ def parser() -> Parser:
         help="cells (the default), plain, training, commands, calls, tables",
     )
     add("--cell", action="append", help="lstm, gru, rnn, lem, ..., or FILE.py:CLASS")
-    add("--shape", action="append", metavar="STEPS,BATCH,INPUTS,HIDDEN", help="default: many shapes")
+    add(
+        "--shape", action="append", metavar="STEPS,BATCH,INPUTS,HIDDEN", help="default: many shapes"
+    )
     add("--engine", default="auto", help="default: auto")
     add("--device", default="cpu", help="default: cpu")
     add("--dtype", default="float32", choices=("float64", "float32", "bfloat16", "float16"))
@@ -53,7 +55,9 @@ def bench_cells(options: Namespace, device: Any) -> dict[str, Any]:
     for name in options.cell or ("lstm", "gru", "rnn"):
         kind = find(name)
         if kind is None or not issubclass(kind, RecurrentLayer):
-            raise UserError(f"--cell takes a subclass of RecurrentLayer, which {name} is not. For a plain cell, use `handgrad bench plain`")
+            raise UserError(
+                f"--cell takes a subclass of RecurrentLayer, which {name} is not. For a plain cell, use `handgrad bench plain`"
+            )
         kinds[name] = kind
     settings = cells.Settings(
         device, getattr(torch, options.dtype), options.engine, options.seconds
@@ -91,7 +95,9 @@ def bench_plain(options: Namespace, device: Any) -> dict[str, Any]:
     timings = []
     for number, (name, band, shape) in enumerate(cases, start=1):
         print(f"[{number}/{len(cases)}] {name} {shape}", file=sys.stderr, flush=True)
-        timings.append(plain_cells.time_shape(name, kinds[name], band, cells.Shape(*shape), settings))
+        timings.append(
+            plain_cells.time_shape(name, kinds[name], band, cells.Shape(*shape), settings)
+        )
     summary = plain_cells.summary(timings)
     if not options.json:
         _print_rows([_plain_row(timing) for timing in timings], text_columns=3)

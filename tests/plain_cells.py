@@ -117,7 +117,9 @@ FORMULAS = {
     "leaky": lambda m, a, h: F.leaky_relu(a, 0.2) + F.prelu(a, m.v) - F.threshold(a, 0.1, 0.3),
     "waves": lambda m, a, h: a.sin() * torch.cos(h) + (a / 4).sinh() - (a / 4).cosh().log(),
     "logs": lambda m, a, h: torch.log1p(a.square()) + torch.expm1(-a.abs()) + (2 + a * a).rsqrt(),
-    "powers": lambda m, a, h: (1 + a * a) ** -1.3 + 2 ** a.tanh() + a.sigmoid() ** m.v - a.tanh() ** 3,
+    "powers": lambda m, a, h: (
+        (1 + a * a) ** -1.3 + 2 ** a.tanh() + a.sigmoid() ** m.v - a.tanh() ** 3
+    ),
     "extremes": lambda m, a, h: torch.max(a, h) - torch.minimum(a, m.v) / 2 + a.clamp(-0.2, 0.3),
     "ties": lambda m, a, h: torch.maximum(a, a * 1) - torch.relu(h - h) + (h - h).abs(),
     "where": lambda m, a, h: torch.where((a > 0) & ~(h > 0.2), a, -h).masked_fill(a < -0.5, 0.1),
@@ -136,7 +138,9 @@ FORMULAS = {
     "cumsum": lambda m, a, h: a.softmax(1).cumsum(1) * h + a.tanh(),
     "roll": lambda m, a, h: (a + h.roll(1, 1)).tanh(),
     "flip": lambda m, a, h: a.flip(1).tanh() + torch.cat([h[:, 4:], h[:, :4]], 1) / 2,
-    "interleaved": lambda m, a, h: torch.stack([a[:, ::2].tanh(), a[:, 1::2].sigmoid()], 2).flatten(1),
+    "interleaved": lambda m, a, h: torch.stack([a[:, ::2].tanh(), a[:, 1::2].sigmoid()], 2).flatten(
+        1
+    ),
     "index": lambda m, a, h: a[:, torch.tensor([3, 3, 0, 7, 1, 2, 6, 5])].tanh(),
     "repeat": lambda m, a, h: a[:, :2].sigmoid().repeat_interleave(4, 1) * a.tanh(),
     "pad": lambda m, a, h: a.tanh() + F.pad(h[:, 4:], (0, 4), value=0.25),

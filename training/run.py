@@ -14,8 +14,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from handgrad.conf.model_schema import source_name
 from handgrad.conf.schema import Config
-from handgrad.devices.choice import choose_device
 from handgrad.devices.cache import keeping_verdicts_in
+from handgrad.devices.choice import choose_device
 from handgrad.errors import UserError, choose
 from handgrad.gradients import Finding, GradientMonitor
 from handgrad.gradients.diagnosis import with_one_remedy

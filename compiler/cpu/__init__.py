@@ -72,11 +72,15 @@ def backward(
 
     starts, count = plan.gradient_starts, len(shapes.matrices)
     d_matrices = [
-        gradients.as_strided(shape, (shape[1], 1), starts[k]) if k in stages.computed_matrices else None
+        gradients.as_strided(shape, (shape[1], 1), starts[k])
+        if k in stages.computed_matrices
+        else None
         for k, shape in enumerate(shapes.matrices)
     ]
     d_vectors = [
-        gradients.as_strided((size,), (1,), starts[count + k]) if k in stages.computed_vectors else None
+        gradients.as_strided((size,), (1,), starts[count + k])
+        if k in stages.computed_vectors
+        else None
         for k, size in enumerate(shapes.vectors)
     ]
     return Arrays(d_inputs, d_matrices, d_vectors, d_initial), incoming

@@ -73,7 +73,9 @@ class Arithmetic(Vectors):
         result = self._log_near_one(self.sub(m, 1))
         for part in reversed(LN_2):
             result = self.multiply_add(n, self.constant(part), result)
-        at_zero = self.where(self.less(x, self.constant(0)), self.constant(nan), self.constant(-inf))
+        at_zero = self.where(
+            self.less(x, self.constant(0)), self.constant(nan), self.constant(-inf)
+        )
         result = self.where(self.at_most(x, self.constant(0)), at_zero, result)
         return self.where(self.less(x, self.constant(inf)), result, x)
 
@@ -81,7 +83,9 @@ class Arithmetic(Vectors):
         """log(1 + x) = 2 (s + s³/3 + s⁵/5 + ...), with s = x / (2 + x)."""
         s = self.div(x, self.add(x, 2))
         terms = 5 if self.bits == 32 else 11
-        return self.mul(s, self._polynomial(self.mul(s, s), [2 / (2 * k + 1) for k in range(terms)]))
+        return self.mul(
+            s, self._polynomial(self.mul(s, s), [2 / (2 * k + 1) for k in range(terms)])
+        )
 
     def log1p(self, x: Value) -> Value:
         """log(u) for the rounded u = 1 + x, plus the first-order term for what was rounded off."""

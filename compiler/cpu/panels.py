@@ -42,7 +42,14 @@ def multiply(p: Record, c: Record, own: Share, product: Record, rows: int, turn:
 
 @helper
 def _multiply(
-    p: Record, c: Record, own: Share, product: Record, to: Matrix, start: Matrix, rows: int, turn: int
+    p: Record,
+    c: Record,
+    own: Share,
+    product: Record,
+    to: Matrix,
+    start: Matrix,
+    rows: int,
+    turn: int,
 ) -> None:
     """to = a Wᵀ in the forward pass, and to = start + a W in the backward pass."""
     W, panels, panel = product.weights, own.scratch + product.panels, p.sizes.panel

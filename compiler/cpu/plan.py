@@ -221,7 +221,9 @@ class Planner:
 
     def _transfer(self, group: int, part: Part, width: int, slot: Slot, slice: int) -> Transfer:
         first, columns = self.layout.columns(width, slice)
-        return Transfer(group + part.array, part.start + first, columns, self.layout.own(slot, slice))
+        return Transfer(
+            group + part.array, part.start + first, columns, self.layout.own(slot, slice)
+        )
 
     def _leaf(self, group: int, leaf: Value, slice: int) -> Transfer:
         area = Area.FIXED if leaf.operation == "vector" else Area.STEPS
@@ -249,7 +251,10 @@ class Planner:
         weights = self._weights(product, d.whole, slice)
         weights = weights._replace(first=self.gradient_starts[product.detail.array] + weights.first)
         if x.whole.operation == "input":
-            array, place = self._first.inputs + x.whole.detail.array, Place(NONE, x.whole.detail.start)
+            array, place = (
+                self._first.inputs + x.whole.detail.array,
+                Place(NONE, x.whole.detail.start),
+            )
         else:
             array, place = NONE, self.layout.whole(x)
         return tables.MatrixGradient(weights, self.layout.whole(d), array, place)

@@ -47,7 +47,9 @@ class RowProgram(NamedTuple):
             for value in stage.values
         ]
         writes = [
-            Write(place[x], int(slot.area), slot.whole.operation == "join" and slot.area != Area.SUMS)
+            Write(
+                place[x], int(slot.area), slot.whole.operation == "join" and slot.area != Area.SUMS
+            )
             for x, slot in stage.writes
         ]
         return RowProgram(tuple(reads), tuple(instructions), tuple(writes))
@@ -121,7 +123,9 @@ def _stage(
                 combine = getattr(one, _COMBINE[operation][0])
                 low, high = one.halves(builder.load(totals[0][place]))
                 lanes = combine(combine(low, high), builder.load(totals[1][place]))
-                _write(one, program, pointer, {place: one.fold(combine, lanes)}, 0, one.first(I64(1)))
+                _write(
+                    one, program, pointer, {place: one.fold(combine, lanes)}, 0, one.first(I64(1))
+                )
 
 
 def _along_row(

@@ -84,4 +84,6 @@ def add_groups(p: Record, c: Record, thread: int) -> None:
     threads, size = p.team.groups * p.team.slices, p.sizes.gradients
     start, end = size * thread // threads, size * (thread + 1) // threads
     for later in range(p.team.groups - 1):
-        copy(p, (c.gradients + start, 0), (c.shares + later * size + start, 0), 1, end - start, True)
+        copy(
+            p, (c.gradients + start, 0), (c.shares + later * size + start, 0), 1, end - start, True
+        )

@@ -53,7 +53,10 @@ TEMPLATES = {
     "tanh": "tanh({})",
     "log1p": "log1p({})",
     "pow": "power({}, {})",
-    **{name: f"tl.{name}({{}})" for name in ("abs", "sqrt", "exp", "log", "sin", "cos", "erf", "floor")},
+    **{
+        name: f"tl.{name}({{}})"
+        for name in ("abs", "sqrt", "exp", "log", "sin", "cos", "erf", "floor")
+    },
 }
 
 

@@ -68,9 +68,13 @@ class Form:
         like, shapes = memory.like, memory.buffers.shapes
         memory["records"] = kept[0].contiguous()
         for k, (d, width) in enumerate(zip(d_outputs, shapes.outputs, strict=True)):
-            memory[f"d_output{k}"] = like.new_zeros(steps.rows, width) if d is None else d.contiguous()
+            memory[f"d_output{k}"] = (
+                like.new_zeros(steps.rows, width) if d is None else d.contiguous()
+            )
         memory["final"] = like.new_zeros(steps.batch, sum(shapes.states))
-        for d, start, width in zip(d_final, memory.buffers.state_starts, shapes.states, strict=False):
+        for d, start, width in zip(
+            d_final, memory.buffers.state_starts, shapes.states, strict=False
+        ):
             if d is not None:
                 memory["final"].narrow(1, start, width).copy_(d)
         memory["sums"] = like.new_zeros(steps.batch, memory.buffers.sums_width)
@@ -83,7 +87,9 @@ class Form:
             _vector_gradients(memory),
             memory["outgoing"].split(list(shapes.states), 1),
         )
-        return gradients, memory["traced"].split(list(shapes.states), 1) if request.is_traced else ()
+        return gradients, memory["traced"].split(
+            list(shapes.states), 1
+        ) if request.is_traced else ()
 
     def _run(self, stages: Pass, memory: Memory) -> None:
         with torch.cuda.device_of(memory.like):
@@ -152,7 +158,11 @@ def _matrix_gradients(stages: Pass, memory: Memory) -> list[Any]:
     shapes = memory.buffers.shapes.matrices
     gradients: list[Any] = [None] * len(shapes)
     for product, d, x in stages.matrix_gradients:
-        (array, row, column), rows, columns = product.detail, product.width, product.operands[0].width
+        (array, row, column), rows, columns = (
+            product.detail,
+            product.width,
+            product.operands[0].width,
+        )
         dW = memory.all_steps(d, rows).T @ memory.all_steps(x, columns).to(memory.dtype)
         if gradients[array] is None and dW.shape == shapes[array]:
             gradients[array] = dW.to(memory.like.dtype)
@@ -179,7 +189,10 @@ def _sum_columns(buffers: Buffers, device: torch.device) -> Tensor:
     sizes = buffers.shapes.vectors
     columns: list[list[int]] = [[] for _ in range(sum(sizes))]
     for vector, slot in buffers.stages.vector_gradients.items():
-        first, column = sum(sizes[: vector.detail.array]) + vector.detail.start, buffers.locate(slot).column
+        first, column = (
+            sum(sizes[: vector.detail.array]) + vector.detail.start,
+            buffers.locate(slot).column,
+        )
         for k in range(vector.width):
             columns[first + k].append(column + k)
     zero, most = buffers.sums_width - 1, max(map(len, columns))

@@ -54,11 +54,15 @@ def _step(stages: Sequence[Stage], memory: Memory, t: int) -> None:
     def at(slot: Slot, width: int) -> Tensor:
         location = memory.buffers.locate(slot)
         columns = memory.columns(location, max(1, width))
-        return columns if location.rows == "none" else columns.narrow(0, first[location.rows], count)
+        return (
+            columns if location.rows == "none" else columns.narrow(0, first[location.rows], count)
+        )
 
     for stage in stages:
         if not isinstance(stage, RowStage):
-            y = at(stage.operand, stage.value.operands[0].width).to(memory.dtype) @ right_factor(stage, memory)
+            y = at(stage.operand, stage.value.operands[0].width).to(memory.dtype) @ right_factor(
+                stage, memory
+            )
             if stage.start is not None:
                 y = y + at(stage.start, stage.value.width)
             at(stage.to, stage.value.width).copy_(y)
@@ -109,7 +113,9 @@ class Replayed(Loop):
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _find(self, key: Hashable, memory: Memory, loop: Callable[[Memory], Any]) -> _Captured | None:
+    def _find(
+        self, key: Hashable, memory: Memory, loop: Callable[[Memory], Any]
+    ) -> _Captured | None:
         size = sum(tensor.nbytes for tensor in memory.values())
         if key not in self._captured or self._bytes + size > MOST_REPLAYED:
             return self._captured.setdefault(key, None)
@@ -123,5 +129,8 @@ class Replayed(Loop):
                 return fixed
 
             graph, after, _ = capture(work)
-            self._captured[key], self._bytes = _Captured(graph, before, dict(after)), self._bytes + size
+            self._captured[key], self._bytes = (
+                _Captured(graph, before, dict(after)),
+                self._bytes + size,
+            )
         return self._captured[key]

@@ -37,9 +37,13 @@ class Stepwise(Persistent):
     def fits(self, buffers: Buffers) -> bool:
         """The loop's own kernels must fill all that its products read, and take all they give."""
         loop = buffers.stages.phases[Phase.LOOP]
-        written = {s._replace(start=0) for x in loop if isinstance(x, RowStage) for _, s in x.writes}
+        written = {
+            s._replace(start=0) for x in loop if isinstance(x, RowStage) for _, s in x.writes
+        }
         results = [stage.to for stage in loop if isinstance(stage, ProductStage)]
-        return written.issuperset(_windows(buffers)) and all(s.area in _BY_SEQUENCE for s in results)
+        return written.issuperset(_windows(buffers)) and all(
+            s.area in _BY_SEQUENCE for s in results
+        )
 
     def run_loop(self, memory: Memory) -> None:
         device, is_traced = memory.like.device, "traced" in memory
@@ -79,10 +83,14 @@ class _StepWriter(Writer):
         for state in self.buffers.stages.carried:
             incoming, width = self.buffers.locate(Slot(Area.INCOMING, state)), state.width
             final = self.loaded(incoming._replace(buffer="final"), width)
-            self.body.append(f"{state} = tl.where(t == length - 1, {final}, {self.loaded(incoming, width)})")
+            self.body.append(
+                f"{state} = tl.where(t == length - 1, {final}, {self.loaded(incoming, width)})"
+            )
             self.body.append(self.stored(incoming, width, state))
             if is_traced:
-                self.body.append(self.stored(incoming._replace(buffer="traced", rows="row"), width, state))
+                self.body.append(
+                    self.stored(incoming._replace(buffer="traced", rows="row"), width, state)
+                )
             self.known.add(state)
 
 
@@ -94,7 +102,11 @@ def step_of(
     is_backward, listed = buffers.stages.is_backward, ["offsets", "lengths"]
     fixed = {name for name, own in buffers.temporaries.items() if own.rows == "sequence"}
     fixed |= {"incoming", "outgoing", *_windows(buffers).values()}
-    types = {name: _TRITON_TYPES[dtype] for name, own in buffers.temporaries.items() if own.is_for_product}
+    types = {
+        name: _TRITON_TYPES[dtype]
+        for name, own in buffers.temporaries.items()
+        if own.is_for_product
+    }
     types |= dict.fromkeys(listed, "int64")
     step: list[Kernel | ProductStage] = []
     for kind, stages in groupby(buffers.stages.phases[Phase.LOOP], type):

@@ -71,7 +71,9 @@ def _in_child(job: _Job) -> dict[str, Finding]:
         except subprocess.TimeoutExpired:
             fault = f"it did not finish in {TIME_LIMIT} s"
         found = [Finding(*json.loads(line)) for line in report.read_text().splitlines()]
-    return dict(zip((form.name for form in job.forms), [*found, Finding(None, fault)], strict=False))
+    return dict(
+        zip((form.name for form in job.forms), [*found, Finding(None, fault)], strict=False)
+    )
 
 
 @torch.no_grad()
@@ -79,12 +81,16 @@ def _main(folder: Path) -> None:
     request, arrays, device, forms = torch.load(folder / "job.pt", weights_only=False)
     batch = len(arrays.states[0])
     # The sequences end at different steps, if there are several.
-    uneven = request._replace(steps=Steps(np.linspace(batch, (batch + 1) // 2, CHECKED_STEPS).astype(int)))
+    uneven = request._replace(
+        steps=Steps(np.linspace(batch, (batch + 1) // 2, CHECKED_STEPS).astype(int))
+    )
     even = request._replace(steps=equal_steps(TIMED_STEPS, batch))
     short = request._replace(steps=equal_steps(CHECKED_STEPS, batch))
     checks = []
     for case in (uneven, short, short):  # the second call may capture a graph
-        exact = _both_passes(Loop(), case._replace(dtype=torch.float64), _on(arrays, case, "cpu", torch.float64))
+        exact = _both_passes(
+            Loop(), case._replace(dtype=torch.float64), _on(arrays, case, "cpu", torch.float64)
+        )
         usual = _error(_both_passes(Loop(), case, _on(arrays, case, device)), exact)
         checks.append((case, exact, max(LEAST_TOLERANCE, ALLOWANCE * usual)))
     for kind in forms:
@@ -104,12 +110,17 @@ def _on(
 ) -> Arrays:
     """With as many rows as the request has, taken from the sample over and over."""
     inputs = [x[torch.arange(request.steps.rows) % len(x)] for x in arrays.inputs]
-    return Arrays(*([x.to(device, dtype) for x in group] for group in arrays._replace(inputs=inputs)))
+    return Arrays(
+        *([x.to(device, dtype) for x in group] for group in arrays._replace(inputs=inputs))
+    )
 
 
 def _both_passes(form: Form, request: Request, arrays: Arrays) -> list[Tensor]:
     outputs, final, kept, _ = form.forward(request, arrays, True)
-    d = [torch.arange(y.numel(), device=y.device).double().sin().to(y).view(y.shape) for y in (*outputs, *final)]
+    d = [
+        torch.arange(y.numel(), device=y.device).double().sin().to(y).view(y.shape)
+        for y in (*outputs, *final)
+    ]
     wanted, count = request.schedule.everything, len(outputs)
     gradients, _ = form.backward(request, arrays, kept, d[:count], d[count:], wanted)
     inferred = form.forward(request, arrays, False).outputs
@@ -131,7 +142,9 @@ def _seconds(form: Form, request: Request, arrays: Arrays) -> float:
     for _ in range(6):
         started = perf_counter()
         outputs, final, kept, _ = form.forward(request, arrays, True)
-        gradients, _ = form.backward(request, arrays, kept, outputs, final, request.schedule.everything)
+        gradients, _ = form.backward(
+            request, arrays, kept, outputs, final, request.schedule.everything
+        )
         gradients.states[0].cpu()  # waits for the GPU
         times.append(perf_counter() - started)
     return min(times)

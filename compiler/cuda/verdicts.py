@@ -57,7 +57,9 @@ def _verdict(request: Request, arrays: Arrays) -> dict[str, Any]:
     name = f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.json"
     files = [folder / name for folder in verdict_folders()]
     with _one_process_at_a_time(files[0]):
-        verdict = next(filter(None, map(_stored, files)), None) or setting | _judge(fitting, request, arrays)
+        verdict = next(filter(None, map(_stored, files)), None) or setting | _judge(
+            fitting, request, arrays
+        )
         for file in files:
             if _stored(file) is None:
                 with suppress(OSError):  # without a place to write, the next process tries again

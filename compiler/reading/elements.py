@@ -180,7 +180,9 @@ class Elements:
             raise Obstacle("works on a matrix for each example")
         results = []
         for rows in order.T:
-            result = function(self.graph.spread(self._common_row(positions[rows]), labels.shape[-1]))
+            result = function(
+                self.graph.spread(self._common_row(positions[rows]), labels.shape[-1])
+            )
             results.append(self._positions(result, result.width))
         new = np.empty((len(example), len(results[0])), np.int64)
         new[order] = np.stack(results)

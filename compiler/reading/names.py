@@ -9,7 +9,7 @@ from torch import Tensor
 from handgrad.compiler.functions import plain_name
 from handgrad.compiler.reading.tape import TORCH_FOLDER, Tape, call_cell, name_of, places_in
 
-GATE_FUNCTIONS = ("sigmoid", "tanh", "hardsigmoid")
+GATE_FUNCTIONS = ("sigmoid", "tanh", "hardsigmoid", "exp")
 _SPLITS = ("chunk", "split", "unbind", "getitem", "view", "reshape")
 
 
@@ -50,7 +50,7 @@ class NamingTape(Tape):
         return names
 
     def gates(self, names: dict[int, str], states: Sequence[Tensor]) -> dict[int, str]:
-        """The results of sigmoid and tanh. One without a variable is called `sigmoid(f)` or so."""
+        """The results of sigmoid, tanh and exp. One without a variable is called `sigmoid(f)` or so."""
         state_places = set(map(self.place, states))
         pieces: dict[int, list[int]] = {}  # of each such result, and of each piece of one
         fallback: dict[int, str] = {}

@@ -164,7 +164,9 @@ def norm(e: Elements, x: Tensor, p: Any = 2, dim: Axes = None, keepdim: bool = F
     return total(e, e.each(FUNCTIONS["abs"], x), dim)
 
 
-def vector_norm(e: Elements, x: Tensor, ord: Any = 2, dim: Axes = None, keepdim: bool = False) -> Tensor:
+def vector_norm(
+    e: Elements, x: Tensor, ord: Any = 2, dim: Axes = None, keepdim: bool = False
+) -> Tensor:
     if not isinstance(dim, int):
         raise Obstacle("uses a norm over several axes")
     return norm(e, x, ord, dim)
@@ -250,7 +252,9 @@ def batch_norm(
 ) -> Tensor:
     if training:
         raise Obstacle(MIXES)
-    mean, var, weight, bias = (_by_channel(e, x, w) for w in (running_mean, running_var, weight, bias))
+    mean, var, weight, bias = (
+        _by_channel(e, x, w) for w in (running_mean, running_var, weight, bias)
+    )
     y = e.each(lambda x, mean, var, eps: (x - mean) / (var + eps).then("sqrt"), x, mean, var, eps)
     return _scaled(e, y, weight, bias)
 

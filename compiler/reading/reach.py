@@ -67,7 +67,12 @@ class Reach:
         """An entry may be a function that names further entries."""
         done: set[tuple[Any, str]] = set()
         while True:
-            named = {(space, name) for space in self._namespaces for name in self._names if name in vars(space)}
+            named = {
+                (space, name)
+                for space in self._namespaces
+                for name in self._names
+                if name in vars(space)
+            }
             if named == done:
                 return
             for space, name in named - done:
@@ -78,7 +83,9 @@ class Reach:
     def _visit(self, x: Any, name: str, depth: int) -> None:
         if isinstance(x, PLAIN):
             return
-        owner = getattr(x, "__self__", None) if callable(x) and not isinstance(x, nn.Module) else None
+        owner = (
+            getattr(x, "__self__", None) if callable(x) and not isinstance(x, nn.Module) else None
+        )
         if isinstance(x, _GENERATORS) or isinstance(owner, _GENERATORS):
             self._suspects[name] = f"takes values from {name}, which has a state of its own"
         elif isinstance(x, ModuleType) and x.__name__ in _OUTSIDE_WORLD:

@@ -70,7 +70,11 @@ class Reader:
         operand = self._operand(place)
         if isinstance(operand, Tensor):
             return operand
-        examples = self._labels[0].reshape(self.elements.batch, -1)[:, 0].view(-1, *[1] * (operand.tensor.dim() - 1))
+        examples = (
+            self._labels[0]
+            .reshape(self.elements.batch, -1)[:, 0]
+            .view(-1, *[1] * (operand.tensor.dim() - 1))
+        )
         return self.elements.each(lambda weight, _: weight, operand, examples)
 
     def depends_on_examples(self, place: int) -> bool:
@@ -210,7 +214,9 @@ class Reader:
 
     def _assign(self, place: int, labels: Tensor, is_moved: bool) -> None:
         tensor, x = self.tape.tensors[place], self.tape.tensors[0]
-        is_usual = tensor.dtype in (x.dtype, torch.bool) or (self._is_mixed and tensor.is_floating_point())
+        is_usual = tensor.dtype in (x.dtype, torch.bool) or (
+            self._is_mixed and tensor.is_floating_point()
+        )
         if tensor.device != x.device or not (is_usual or self._holds_truth(labels, tensor)):
             raise Obstacle(f"makes a tensor of dtype {tensor.dtype} on {tensor.device}")
         if place in self._labels:  # the function returned its argument
@@ -279,7 +285,12 @@ class _Unknown:
 
 
 def _is_in_place(name: str) -> bool:
-    is_operator = name.startswith("__i") and name not in ("__invert__", "__index__", "__int__", "__iter__")
+    is_operator = name.startswith("__i") and name not in (
+        "__invert__",
+        "__index__",
+        "__int__",
+        "__iter__",
+    )
     return is_operator or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 

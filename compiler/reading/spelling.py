@@ -28,7 +28,11 @@ class Speller:
         code = self._tensor(source.place)
         for method, argument in source.methods:
             argument = argument.tolist() if isinstance(argument, Tensor) else argument
-            code += f"[{argument!r}]" if method == "__getitem__" else f".{method}({', '.join(map(str, argument))})"
+            code += (
+                f"[{argument!r}]"
+                if method == "__getitem__"
+                else f".{method}({', '.join(map(str, argument))})"
+            )
         return code
 
     def _tensor(self, place: int) -> str:
@@ -72,7 +76,9 @@ class Speller:
             number = self._tape.numbers[items[0]]
             return repr(int(number) if number.is_integer() else number)
         codes = ", ".join(self._argument(item) for item in items)
-        return f"slice({codes})" if kind is slice else f"[{codes}]" if kind is list else f"({codes},)"
+        return (
+            f"slice({codes})" if kind is slice else f"[{codes}]" if kind is list else f"({codes},)"
+        )
 
 
 def _path(dotted: str) -> str:

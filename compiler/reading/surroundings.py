@@ -29,7 +29,9 @@ class Surroundings:
         self._views: list[Iterable[Any]] = [*map(_view, reach.containers), *reach.variables]
         self._values, self._summary = self._values_now(), self._summary_now()
         hooked = [module for module in reach.modules if has_hook_that_matters(module)]
-        self._obstacle = f"has a hook on {type(hooked[0]).__name__}" if hooked else reach.unwatchable
+        self._obstacle = (
+            f"has a hook on {type(hooked[0]).__name__}" if hooked else reach.unwatchable
+        )
 
     def _values_now(self) -> list[Any]:
         return list(chain.from_iterable(self._views))
@@ -69,7 +71,9 @@ class Surroundings:
         containers, variables = self._reach.containers, self._reach.variables
         contents = [container.copy() for container in containers]
         values = [next(iter(variable)) for variable in variables]
-        buffers = [x for x in self.tensors.values() if not x.requires_grad and x.layout == torch.strided]
+        buffers = [
+            x for x in self.tensors.values() if not x.requires_grad and x.layout == torch.strided
+        ]
         numbers = [buffer.clone() for buffer in buffers]
         pythons_chance, numpys_chance = random.getstate(), np.random.get_state()
         try:

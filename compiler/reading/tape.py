@@ -24,7 +24,9 @@ _QUESTIONS = frozenset(
     "size shape dim ndim ndimension len numel nelement dtype device is_cuda is_cpu layout "  # noqa: SIM905
     "is_floating_point is_complex is_sparse is_nested element_size get_device hash".split()
 )
-_PLAIN = frozenset([type(None), type(...), bool, str, torch.dtype, torch.device, torch.memory_format])
+_PLAIN = frozenset(
+    [type(None), type(...), bool, str, torch.dtype, torch.device, torch.memory_format]
+)
 
 
 class Note(NamedTuple):

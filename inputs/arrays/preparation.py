@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from handgrad.devices.cache import cache_folder
 from handgrad.errors import UserError
 from handgrad.inputs.arrays import images, npz
 from handgrad.inputs.file_format import FileFormat
-from handgrad.devices.cache import cache_folder
 from handgrad.inputs.labels import Labels
 from handgrad.inputs.preparation import Preparation
 from handgrad.inputs.scaling import FAR, SAME_UNITS, Scaler

@@ -4,14 +4,11 @@ import warnings
 from numbers import Real
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from handgrad.compiler.steps import Steps, equal_steps
 from handgrad.errors import UserError, require_positive
-from handgrad.models.layers.dropout import DROPOUT
 from handgrad.models.recurrent.driver import Rows, through_layers
 from handgrad.models.recurrent.engines.bridge import autocasting
 from handgrad.models.recurrent.module import WEIGHTS, RecurrentModule, State
@@ -85,10 +82,17 @@ class RecurrentLayer(RecurrentModule, nn.RNNBase):
             return torch.compiler.disable(RecurrentLayer.forward)(self, input, hx)
         if isinstance(input, PackedSequence):
             if input.data.dim() != 2:
-                raise RuntimeError(f"{self.class_name}: expected 2-D packed data, got {input.data.dim()}-D")
+                raise RuntimeError(
+                    f"{self.class_name}: expected 2-D packed data, got {input.data.dim()}-D"
+                )
         elif input.dim() not in (2, 3):
             raise ValueError(f"{self.class_name}: expected 2-D or 3-D input, got {input.dim()}-D")
-        rows = Rows.of(self, input, self.batch_first, is_batched=isinstance(input, PackedSequence) or input.dim() == 3)
+        rows = Rows.of(
+            self,
+            input,
+            self.batch_first,
+            is_batched=isinstance(input, PackedSequence) or input.dim() == 3,
+        )
         initial = None
         if hx is not None:  # each is (layers · directions, batch, size)
             batch = (rows.steps.batch,) if rows.is_batched else ()

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from handgrad.models.recurrent.engines.call import Operands
 from handgrad.compiler.steps import Steps
 from handgrad.errors import require_positive, unknown
 from handgrad.models.recurrent import engines
-from handgrad.models.recurrent.recording import LISTENERS, EquationsRecording
+from handgrad.models.recurrent.engines.call import Operands
 from handgrad.models.recurrent.equations import Equations
+from handgrad.models.recurrent.recording import LISTENERS, EquationsRecording
 
 State = Tensor | tuple[Tensor, ...]
 """h alone, or a tuple such as (h, c) for a cell with several states."""
@@ -145,7 +145,9 @@ class RecurrentModule(nn.Module):
             initial = [x.new_zeros(steps.batch, size) for size in self.state_sizes]
         per_unit = tuple(getattr(self, name + suffix) for name in self.equations.parameters)
         operands = Operands(x, *self.weights(suffix), per_unit, tuple(initial))  # type: ignore[call-arg]
-        recorder = EquationsRecording(self, suffix, steps, self.equations) if self in LISTENERS else None
+        recorder = (
+            EquationsRecording(self, suffix, steps, self.equations) if self in LISTENERS else None
+        )
         used, output, final = engines.run(self.engine, self.equations, steps, operands, recorder)
         if used != self.engine_used:
             self.engine_used = used

@@ -46,7 +46,9 @@ class RandomCell(nn.Module):
                 self.linears.append(nn.Linear(size, pieces * hidden, bias=chance.random() < 0.7))
             elif kind == "vector":
                 detail = len(self.vectors)
-                self.vectors.append(torch.randn(chance.choice([1, hidden]) if mixes_columns else hidden))
+                self.vectors.append(
+                    torch.randn(chance.choice([1, hidden]) if mixes_columns else hidden)
+                )
             elif kind == "other":
                 detail = chance.choice(ALONG_ROWS if mixes_columns else [torch.detach, torch.clone])
             else:

@@ -22,7 +22,10 @@ def assert_right(source, cell):
     with torch.no_grad():
         *d_inputs, d_weights = names["step_backward"](cell, *inputs, *incoming)
     # Each key is an expression for a weight, which autograd takes back to the parameters.
-    terms = [(eval(key, {"cell": cell, "torch": torch, "x": x}) * d).sum() for key, d in d_weights.items()]
+    terms = [
+        (eval(key, {"cell": cell, "torch": torch, "x": x}) * d).sum()
+        for key, d in d_weights.items()
+    ]
     d_parameters = torch.autograd.grad(sum(terms), weights, materialize_grads=True)
     torch.testing.assert_close([*d_inputs, *d_parameters], expected, atol=1e-10, rtol=1e-10)
 

@@ -79,7 +79,10 @@ def test_stacks_and_directions_equal_torchs(cell, layer, lengths):
     for found, right in zip(tensors((output, final)), tensors(expected), strict=True):
         torch.testing.assert_close(found, right, atol=1e-12, rtol=0)
         variables = [x, h, *theirs.parameters()]
-        pair = (torch.autograd.grad(weighted_sum([y]), variables, retain_graph=True) for y in (found, right))
+        pair = (
+            torch.autograd.grad(weighted_sum([y]), variables, retain_graph=True)
+            for y in (found, right)
+        )
         torch.testing.assert_close(*pair, atol=1e-10, rtol=0)
 
 
@@ -131,7 +134,8 @@ class WithMethod(StateOnly):
 
 @pytest.mark.parametrize("batch", [1, 2, 3])
 @pytest.mark.parametrize(
-    ("kind", "first"), [(StateOnly, 0), (Spread, 0), (Flat, 0), (Listed, 0), (OwnDefault, 1), (WithMethod, 1)]
+    ("kind", "first"),
+    [(StateOnly, 0), (Spread, 0), (Flat, 0), (Listed, 0), (OwnDefault, 1), (WithMethod, 1)],
 )
 def test_the_form_is_found(kind, first, batch):
     def step(cell, x_t, state):
@@ -183,7 +187,9 @@ def test_a_further_argument_is_not_taken_for_a_state():
 
 
 def test_a_cell_that_cannot_run_is_named_with_its_own_error():
-    with pytest.raises(UserError, match=r"Normalised cannot be run .*\(2, 4\).*cannot be multiplied"):
+    with pytest.raises(
+        UserError, match=r"Normalised cannot be run .*\(2, 4\).*cannot be multiplied"
+    ):
         Recurrent(Normalised(3, HIDDEN))(torch.randn(5, 2, 4))
 
 
@@ -220,7 +226,11 @@ def test_an_exponent_or_an_index_may_change():
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
     "change",
-    [parametrizations.orthogonal, nn.utils.weight_norm, lambda m: prune.random_unstructured(m, "weight", 0.5)],
+    [
+        parametrizations.orthogonal,
+        nn.utils.weight_norm,
+        lambda m: prune.random_unstructured(m, "weight", 0.5),
+    ],
 )
 def test_computed_weights(change):
     layer = formula(lambda m, a, h: a.tanh())

@@ -55,7 +55,9 @@ class ThroughTime(NamedTuple):
                     raise double_backward_error(call.engine)
                 _require_same_cell(call)
                 d_output, d_last = or_zeros(operands, d_output, d_final)
-                return gradients_by_autograd(self._again, operands.flat(), [d_output, *d_last], needed)
+                return gradients_by_autograd(
+                    self._again, operands.flat(), [d_output, *d_last], needed
+                )
             if call.programs is None:  # the manual engine is about to call step_backward
                 _require_same_cell(call)
             gradients = self.engine.backward(

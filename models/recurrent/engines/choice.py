@@ -2,8 +2,6 @@
 
 import warnings
 from collections.abc import Hashable
-from functools import cache
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch

@@ -122,5 +122,7 @@ def compile_equations(
     if has_bias:
         vectors += [rows, rows]
     shapes = Shapes((inputs,), tuple(matrices), tuple(vectors), sizes, (h_size,))
-    step = Step(graph, shapes, dict(zip(previous, new, strict=True)), {Part(0): new[0]}, hand_written)
+    step = Step(
+        graph, shapes, dict(zip(previous, new, strict=True)), {Part(0): new[0]}, hand_written
+    )
     return Schedule(step), tuple(numbers)

@@ -57,9 +57,7 @@ def _version(equations: Equations) -> tuple[Programs | str, Hashable]:
 
 @lru_cache(maxsize=256)
 @own_graph()
-def _examine(
-    equations: Equations, recorded: Programs | str, sample: Hashable
-) -> Verdict:
+def _examine(equations: Equations, recorded: Programs | str, sample: Hashable) -> Verdict:
     arguments = _made_up(equations.arguments, tuple(equations.parameters))
     incoming = _made_up(equations.incoming, ())
     with torch.random.fork_rng(devices=[]):  # step itself may draw random numbers

@@ -37,10 +37,14 @@ def backward_source(cell: nn.Module, x: Tensor) -> str:
 
 
 class _Function:
-    def __init__(self, cell: nn.Module, reader: Reader, tape: NamingTape, states: Sequence[Tensor]) -> None:
+    def __init__(
+        self, cell: nn.Module, reader: Reader, tape: NamingTape, states: Sequence[Tensor]
+    ) -> None:
         self._cell, self._sources, self._speller = cell, reader.sources, Speller(tape, cell)
         # An output that is also a state needs no gradient of its own.
-        outputs = {p: y for p, y in reader.step.outputs.items() if y not in reader.step.states.values()}
+        outputs = {
+            p: y for p, y in reader.step.outputs.items() if y not in reader.step.states.values()
+        }
         self._step = step = replace(reader.step, outputs=outputs)
         self._gradients: Gradients = derive(step)
         self._values = in_order([*step.states, *step.results, *self._gradients.results])
@@ -92,13 +96,19 @@ class _Function:
             elif leaf.operation == "input" and leaf is not self._x:
                 source = self._sources.inputs[leaf.detail.array - 1]
                 self._names.pop(leaf, None)
-                self._arguments.append(self._name(leaf, source.kind if isinstance(source, Noise) else "mask"))
+                self._arguments.append(
+                    self._name(leaf, source.kind if isinstance(source, Noise) else "mask")
+                )
 
     def _matrix(self, array: int) -> Matrix:
         source, shape = self._sources.matrices[array], self._step.shapes.matrices[array]
         is_used = any(y.operation == "product" and y.detail.array == array for y in self._values)
         is_transposed = source.methods == (("permute", (1, 0)),)
-        name = self._weight(source._replace(methods=()) if is_transposed else source) if is_used else ""
+        name = (
+            self._weight(source._replace(methods=()) if is_transposed else source)
+            if is_used
+            else ""
+        )
         return Matrix(name, shape, is_transposed)
 
     def _weight_gradients(self) -> tuple[list[str], dict[str, str]]:
@@ -119,7 +129,11 @@ class _Function:
                     continue
                 lines.append(f"{name} = torch.zeros_like({matrix.name})")
             lines.append(f"{matrix._replace(name=variables[matrix.name]).part(product)} += {term}")
-        return lines, {self._weights[name]: d for name, d in variables.items() if "cell." in self._weights[name]}
+        return lines, {
+            self._weights[name]: d
+            for name, d in variables.items()
+            if "cell." in self._weights[name]
+        }
 
     def text(self) -> str:
         printer, gradients = self._printer, self._gradients
@@ -142,5 +156,7 @@ class _Function:
             ["d_weights = {", *(f'    "{code}": {d},' for code, d in weights.items()), "}"],
         ]
         sections[-1].append(f"return {', '.join(returned)}")
-        body = "\n\n".join("\n".join(f"    {line}".rstrip() for line in lines) for lines in sections)
+        body = "\n\n".join(
+            "\n".join(f"    {line}".rstrip() for line in lines) for lines in sections
+        )
         return f"import torch\n\n\ndef step_backward(cell, {', '.join(self._arguments)}):\n{body}\n"

@@ -22,7 +22,9 @@ SIZE_NAMES = ("hidden_size", "hidden_dim", "hidden_features", "state_size")
 # These say None, but mean zeros. Starting from zeros lets their first step be compiled too.
 _STARTS_FROM_ZEROS = (nn.RNNCell.forward, nn.GRUCell.forward, nn.LSTMCell.forward)
 
-Start = Callable[[nn.Module, Tensor], Any]  # makes a first state, given the cell and the first input
+Start = Callable[
+    [nn.Module, Tensor], Any
+]  # makes a first state, given the cell and the first input
 
 
 class Form(NamedTuple):
@@ -73,7 +75,9 @@ def find_form(cell: nn.Module, x: Tensor, given: Start | None, returns: str | No
     failures: list[Exception] = []
     for starts, is_guess in [([given], False)] if given else _possible_starts(cell):
         for choices in [[returns]] if returns else [RETURNS[:2], RETURNS[2:]]:
-            forms = [Form(r, spread, s) for s in starts for r in choices for spread in (False, True)]
+            forms = [
+                Form(r, spread, s) for s in starts for r in choices for spread in (False, True)
+            ]
             fitting = _fitting(cell, x, forms, is_guess, failures)
             if len(fitting) > 1:  # `state[1]` can be a tensor's second row, unless there is none
                 fitting = _fitting(cell, x[:1], fitting, is_guess, []) or fitting
@@ -81,7 +85,9 @@ def find_form(cell: nn.Module, x: Tensor, given: Start | None, returns: str | No
                 # The caller's state is not kept, since it may hold a whole graph.
                 return fitting[0]._replace(start=_none) if given else fitting[0]
             if fitting:
-                options = " or ".join(dict.fromkeys(f'returns="{form.returns}"' for form in fitting))
+                options = " or ".join(
+                    dict.fromkeys(f'returns="{form.returns}"' for form in fitting)
+                )
                 raise UserError(
                     f"{type(cell).__name__} can be called in more than one way: give Recurrent "
                     f"{options}, and an initial_state function"
@@ -132,7 +138,9 @@ def _two_steps(cell: nn.Module, x: Tensor, form: Form, is_guess: bool) -> Any:
         except ValueError:
             return None
         has_rows = all(isinstance(y, Tensor) and y.shape[:1] == x.shape[:1] for y in leaves(output))
-        if not (has_rows and tensors(new)) or (state is not None and outline(new) != outline(state)):
+        if not (has_rows and tensors(new)) or (
+            state is not None and outline(new) != outline(state)
+        ):
             return None
         if is_guess and [s.shape for s in tensors(new)] != [s.shape for s in tensors(state)]:
             return None
@@ -148,10 +156,14 @@ def _has_parts(state: Any) -> bool:
 
 def _required(cell: nn.Module) -> list[str]:
     parameters = inspect.signature(cell.forward).parameters.values()
-    return [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+    return [
+        p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD
+    ]
 
 
-def _cannot_call(cell: nn.Module, x: Tensor, has_state: bool, failures: list[Exception]) -> UserError:
+def _cannot_call(
+    cell: nn.Module, x: Tensor, has_state: bool, failures: list[Exception]
+) -> UserError:
     def progress(error: Exception) -> list[int]:
         """The line that each function had come to. The best trial came furthest."""
         return [frame.lineno or 0 for frame in traceback.extract_tb(error.__traceback__)][2:]
@@ -165,6 +177,6 @@ def _cannot_call(cell: nn.Module, x: Tensor, has_state: bool, failures: list[Exc
         message += ": forward(x, state) must return the new state, or (output, state)"
     else:
         message += f": {type(furthest).__name__}: {furthest}".splitlines()[0]
-    if not has_state:
+    if not has_state and not hasattr(cell, "init_state"):
         message += ". If its first state is not zeros of `hidden_size`, give it init_state(x)"
     return UserError(message)

@@ -84,9 +84,13 @@ class Recurrent(nn.Module):
         if torch.compiler.is_dynamo_compiling():  # stay out of the graph, as torch.nn's layers do
             return torch.compiler.disable(Recurrent.forward)(self, input, state)
         if not isinstance(input, PackedSequence) and input.dim() < 2:
-            raise ValueError(f"Recurrent: expected (time, batch, features), got {input.dim()}-D input")
+            raise ValueError(
+                f"Recurrent: expected (time, batch, features), got {input.dim()}-D input"
+            )
         # Two axes are one sequence of features, or else a batch of sequences of token numbers.
-        is_batched = isinstance(input, PackedSequence) or input.dim() > 2 or not input.is_floating_point()
+        is_batched = (
+            isinstance(input, PackedSequence) or input.dim() > 2 or not input.is_floating_point()
+        )
         rows, cells = Rows.of(self, input, self.batch_first, is_batched), self.cells
         states = self._for_each_cell(mapped(lambda tensor: rows.state_in(tensor, 0), state))
         obstacles = []
@@ -122,7 +126,9 @@ class Recurrent(nn.Module):
             self._memo[key] = cell, find_form(cell, x_first, _constant(state), self.returns)
             self._memo.pop(place, None)
         form: Form = self._memo[key][1]
-        return Stepping(cell, form, x, rows.steps, form.start(cell, x_first) if state is None else state)
+        return Stepping(
+            cell, form, x, rows.steps, form.start(cell, x_first) if state is None else state
+        )
 
     def _run(self, place: int, stepping: Stepping) -> str | None:
         """The result is why the compiled engine did not run, if it did not."""
@@ -135,7 +141,9 @@ class Recurrent(nn.Module):
             return reason
         for _ in range(min(TRIES, steps.count)):
             surroundings = self._memo.get(place)
-            if not (surroundings and surroundings.cell is stepping.cell and surroundings.is_current()):
+            if not (
+                surroundings and surroundings.cell is stepping.cell and surroundings.is_current()
+            ):
                 surroundings = self._memo[place] = Surroundings(stepping.cell)
             has_state = stepping.state is not None
             obstacle = stepping.try_compiled(surroundings, may_fall_back=self.engine == "auto")
@@ -144,7 +152,9 @@ class Recurrent(nn.Module):
         if not has_state:
             return "the cell's own first step was the only one"
         if self.engine == "compiled":
-            raise UserError(f"engine='compiled' cannot run, as the cell {obstacle}. Use engine='auto'")
+            raise UserError(
+                f"engine='compiled' cannot run, as the cell {obstacle}. Use engine='auto'"
+            )
         if stepping.t < steps.count:
             stepping.loop()
         return f"the cell {obstacle}"

@@ -70,21 +70,32 @@ class Stepping:
         for x_t in self.steps.split(self.x):
             tape, output, state = self._noted(NamingTape, x_t, self._state_for(len(x_t)))
             self._advance(output, state, len(x_t))
-            new = [s for s in tensors(state) if s.shape[:1] == x_t.shape[:1] and s.is_floating_point()]
+            new = [
+                s for s in tensors(state) if s.shape[:1] == x_t.shape[:1] and s.is_floating_point()
+            ]
             names = tape.names(new)
             gates = tape.gates(names, new)
             values = {name: tape.tensors[place] for place, name in (names | gates).items()}
             states = [names[tape.place(s)] for s in new]
             if not by_step:
-                recording.states, recording.gates = list(dict.fromkeys(states)), list(gates.values())
-            values |= dict(zip(recording.states, new, strict=False)) if len(set(states)) == len(new) else {}
+                recording.states, recording.gates = (
+                    list(dict.fromkeys(states)),
+                    list(gates.values()),
+                )
+            values |= (
+                dict(zip(recording.states, new, strict=False))
+                if len(set(states)) == len(new)
+                else {}
+            )
             by_step.append({k: y for k, y in values.items() if y.shape[:1] == x_t.shape[:1]})
         common = [name for name in by_step[0] if _is_alike_at_every_step(name, by_step)]
         recording.states = [name for name in recording.states if name in common]
         recording.gates = [name for name in recording.gates if name in common]
         recording.watch([{name: values[name] for name in common} for values in by_step])
 
-    def _noted(self, kind: type[Kind], x_t: Tensor, state: Any, known: Container[int] = ()) -> tuple[Kind, Any, Any]:
+    def _noted(
+        self, kind: type[Kind], x_t: Tensor, state: Any, known: Container[int] = ()
+    ) -> tuple[Kind, Any, Any]:
         return noted_step(kind, self.cell, self.form, x_t, state, known)
 
     def try_compiled(self, surroundings: Surroundings, may_fall_back: bool) -> str | None:
@@ -134,13 +145,17 @@ def noted_step(
     return tape, output, new
 
 
-def _read_step(surroundings: Surroundings, tape: Tape, before: Any, output: Any, state: Any) -> Reading:
+def _read_step(
+    surroundings: Surroundings, tape: Tape, before: Any, output: Any, state: Any
+) -> Reading:
     if obstacle := surroundings.obstacle():
         raise Obstacle(obstacle)
     reading = _read_results(tape, before, output, state)
     if surroundings.changed_by(tape):
         file, line = tape.lines[0]
-        raise Obstacle(f"changes an attribute or a global variable at each step, near {file}:{line}")
+        raise Obstacle(
+            f"changes an attribute or a global variable at each step, near {file}:{line}"
+        )
     return reading
 
 
@@ -153,7 +168,9 @@ def check_results(tape: Tape, before: Any, output: Any, state: Any) -> None:
     old, new, batch = leaves(before), leaves(state), tape.shapes[0][0]
     for tensor in [*old, *new, *leaves(output)]:
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
-            raise Obstacle("has a state or an output that is not a tensor of floating-point numbers")
+            raise Obstacle(
+                "has a state or an output that is not a tensor of floating-point numbers"
+            )
         if tensor.dim() == 0 or tensor.shape[0] != batch or tensor.numel() == 0:
             raise Obstacle("has a state without a row for each example")
     if outline(before) != outline(state) or [s.shape for s in old] != [s.shape for s in new]:

@@ -83,7 +83,9 @@ def test_plain_cells(kind):
     assert max(relative_errors(found, right)) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["smooth", "soft", "waves", "logs", "powers", "extremes", "softmax"])
+@pytest.mark.parametrize(
+    "name", ["smooth", "soft", "waves", "logs", "powers", "extremes", "softmax"]
+)
 def test_each_operation(name):
     cell, x = Formula(FORMULAS[name]), torch.randn(2, 2, 3)
     pair = plain_layers(cell)

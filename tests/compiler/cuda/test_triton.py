@@ -42,8 +42,16 @@ def compile_for(capability, layer, form, dtype):
             assert stepwise.Stepwise().fits(buffers)
             step, _ = stepwise.step_of(buffers, dtype, False)
             kernels = [stage for stage in step if isinstance(stage, writer.Kernel)]
-        kinds = {"batch": "i32", "turn": "i32", "offsets": "*i64", "lengths": "*i64", "table": "*i64"}
-        kinds |= {name: TYPES[dtype] for name, own in buffers.temporaries.items() if own.is_for_product}
+        kinds = {
+            "batch": "i32",
+            "turn": "i32",
+            "offsets": "*i64",
+            "lengths": "*i64",
+            "table": "*i64",
+        }
+        kinds |= {
+            name: TYPES[dtype] for name, own in buffers.temporaries.items() if own.is_for_product
+        }
         for kernel in kernels:
             function = writer.kernel_from(kernel.text)
             signature = {
@@ -52,7 +60,9 @@ def compile_for(capability, layer, form, dtype):
             }
             target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
             options = {"num_warps": kernel.warps, "num_stages": 1}
-            compiled = triton.compile(triton.compiler.ASTSource(function, signature), target, options)
+            compiled = triton.compile(
+                triton.compiler.ASTSource(function, signature), target, options
+            )
             assert f".target sm_{capability}" in compiled.asm["ptx"]
             assert compiled.asm["cubin"]
             assert compiled.metadata.shared <= SHARED_MEMORY[capability] << 10
@@ -76,7 +86,8 @@ CASES = {
 
 
 @pytest.mark.parametrize(
-    "capability", [pytest.param(c, marks=[] if c == 75 else pytest.mark.long) for c in SHARED_MEMORY]
+    "capability",
+    [pytest.param(c, marks=[] if c == 75 else pytest.mark.long) for c in SHARED_MEMORY],
 )
 @pytest.mark.parametrize("name", CASES)
 def test_compiles_ahead_of_time(name, capability):

@@ -62,7 +62,9 @@ def test_with_no_right_form_the_python_loop_runs(plant, capsys, monkeypatch):
     monkeypatch.setattr(trial, "TIME_LIMIT", 3)
     plant(planted.Hanging)
     assert run_lstm() == "manual"
-    assert "hanging form of a cell is left out, as it did not finish in 3 s" in capsys.readouterr().err
+    assert (
+        "hanging form of a cell is left out, as it did not finish in 3 s" in capsys.readouterr().err
+    )
     with pytest.raises(UserError, match="none of its kernels passed"):
         run_lstm("compiled")
     layer = Recurrent(Normalised(3, 5))
