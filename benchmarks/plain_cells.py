@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from handgrad.benchmarks.cells import Settings, Shape
 from handgrad.benchmarks.measure import Work, interleaved
 from handgrad.models import LSTM, Recurrent
+from handgrad.models.cell_model import construct
 from handgrad.models.cells import LayerNormLSTMCell
+from handgrad.models.recurrent.plain.forms import find_form
 
 BANDS = {
-    "up to 64": [(30, 24, 10, 40), (120, 2, 6, 27), (150, 48, 20, 64), (500, 12, 4, 50)],
-    "65 to 160": [(25, 96, 40, 112), (110, 1, 30, 90), (140, 24, 70, 144), (400, 8, 12, 72)],
+    "up to 64": [(30, 24, 10, 40), (120, 2, 6, 28), (150, 48, 20, 64), (500, 12, 4, 52)],
+    "65 to 160": [(25, 96, 40, 112), (110, 1, 30, 92), (140, 24, 70, 144), (400, 8, 12, 72)],
     "161 to 1,024": [(24, 64, 200, 600), (40, 6, 380, 380), (100, 40, 90, 208), (200, 1, 50, 800)],
 }
 LEAST_STEPS = 100  # from which a plain LSTM should be about as fast as the built-in one
@@ -38,6 +40,22 @@ class PlainLSTMCell(nn.Module):
         return torch.sigmoid(o) * torch.tanh(c), c
 
 
+class _Loop(nn.Module):
+    """The loop that people write."""
+
+    def __init__(self, cell: nn.Module, x: Tensor) -> None:
+        super().__init__()
+        self.cell, self.form = cell, find_form(cell, x[0], None, None)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Any]:
+        cell, form = self.cell, self.form
+        state, outputs = form.start(cell, x[0]), []
+        for x_t in x:
+            output, state = form.split(cell(*form.arguments(cell, x_t, state)))
+            outputs.append(output)
+        return torch.stack(outputs), state
+
+
 @dataclass
 class Timing:
     cell: str
@@ -55,9 +73,9 @@ def time_shape(name: str, kind: Any, band: str, shape: Shape, settings: Settings
     """Time a forward pass, and a backward pass to the input and every parameter."""
     where: dict[str, Any] = {"device": settings.device, "dtype": settings.dtype}
     torch.manual_seed(0)
-    cell = kind(shape.inputs, shape.hidden).to(**where)
-    ours, loop = Recurrent(cell, engine=settings.engine), Recurrent(cell, engine="autograd")
+    cell = construct(kind, shape.inputs, shape.hidden, {}).to(**where)
     x = torch.randn(shape.steps, shape.batch, shape.inputs, **where, requires_grad=True)
+    ours, loop = Recurrent(cell, engine=settings.engine), _Loop(cell, x)
     d_output = torch.randn_like(loop(x)[0])
 
     def work(layer: nn.Module) -> Work:

@@ -132,9 +132,9 @@ class _Sweep:
         for value, d in seeds:
             self._add(value, d, value.width)
         for value in reversed(in_order(list(self.terms), until)):
-            if value not in until and (d := self.take(value)) is not None:
-                self.gradients[value] = d
-                self._pass_on(value, d)
+            if value not in until and (total := self.take(value)) is not None:
+                self.gradients[value] = total
+                self._pass_on(value, total)
 
     def _add(self, value: Value, d: Value, user_width: int) -> None:
         if value in self.active:

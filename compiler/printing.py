@@ -49,7 +49,7 @@ class Matrix(NamedTuple):
 
 
 class Printer:
-    """`names` has every leaf, and the other values that should have a variable. `x` is the input."""
+    """`names` has every leaf, and the values that the user named. The input is called x."""
 
     def __init__(
         self,

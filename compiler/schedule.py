@@ -95,18 +95,25 @@ class Schedule:
         self.step = step
         self._backward: dict[Wanted, Pass] = {}
         self._record = _choose_record(step)
+        # What a later stage of the forward pass reads too need not be stored in two places.
+        for stage in self._stage_forward().row_stages:
+            for value in stage.reads.keys() & self._record.keys():
+                if value.operation not in ("slice", "product"):
+                    self._record[value] = self._record[value]._replace(area=Area.RECORD)
+        self.forward = self._stage_forward()
+
+    def _stage_forward(self) -> Pass:
+        step = self.step
         stores = [(new, Slot(Area.RECORD, previous)) for previous, new in step.states.items()]
         stores += [pair for pair in self._record.items() if pair not in stores]
-        self._fields = tuple(slot for _, slot in stores)
-
         given = _leaves([*step.states, *step.results])
         stager = Stager(given, step.states, stores, step.outputs.values())
-        self.forward = Pass(
+        return Pass(
             is_backward=False,
             phases={phase: stager.stages(phase) for phase in Phase},
             carried=tuple(step.states),
             results={part: (y, stager.results[y]) for part, y in step.outputs.items()},
-            record=self._fields,
+            record=tuple(slot for _, slot in stores),
         )
 
     @cached_property
@@ -138,7 +145,7 @@ class Schedule:
             phases={phase: stager.stages(phase) for phase in Phase},
             carried=tuple(gradients.states),
             results={x.detail: (d, stager.results[d]) for x, d in gradients.inputs.items()},
-            record=self._fields,
+            record=self.forward.record,
             matrix_gradients=tuple(
                 MatrixGradient(product, stager.results[d], given[product.operands[0]])
                 for product, d in gradients.products.items()
@@ -162,7 +169,7 @@ def _choose_record(step: Step) -> dict[Value, Slot]:
     needed = set(in_order(derive(step).results, given=is_forward)) & is_forward
     multiplied = {value.operands[0] for value in forward if value.operation == "product"}
 
-    record = {}
+    record: dict[Value, Slot] = {}
     for previous, new in step.states.items():
         if new.operation not in _LEAF_AREAS:
             record.setdefault(new, Slot(Area.RECORD, previous))

@@ -219,8 +219,8 @@ class Stager:
                 slot = slot._replace(start=slot.start + piece.width)
         elif value.operation != "slice":
             stage = self._stage_of(value)
-            for operand in value.operands:
-                self._bring(operand, stage, phase)
+            for x in value.operands:
+                self._bring(x, stage, phase)
             stage.values.append(value)
 
     def _bring(self, value: Value, stage: RowStage, phase: Phase) -> None:

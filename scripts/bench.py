@@ -56,7 +56,8 @@ def bench_cells(options: Namespace, device: Any) -> dict[str, Any]:
         kind = find(name)
         if kind is None or not issubclass(kind, RecurrentLayer):
             raise UserError(
-                f"--cell takes a subclass of RecurrentLayer, which {name} is not. For a plain cell, use `handgrad bench plain`"
+                f"--cell takes a subclass of RecurrentLayer, which {name} is not: "
+                "for a plain cell, use `handgrad bench plain`"
             )
         kinds[name] = kind
     settings = cells.Settings(

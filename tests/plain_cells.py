@@ -1,4 +1,4 @@
-"""Cells as people write them, with no thought for handgrad, and the plain loop that is the oracle."""
+"""Cells as people write them, and the plain loop that is their oracle."""
 
 from typing import NamedTuple
 

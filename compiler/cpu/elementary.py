@@ -1,7 +1,8 @@
 """A graph's element-wise operations on vectors, each within a few roundings of the truth."""
 
-from functools import partialmethod
+from functools import partial, partialmethod
 from math import erf, erfc, factorial, inf, log, log1p, nan, sqrt
+from typing import Any
 
 import numpy as np
 
@@ -63,7 +64,7 @@ class Arithmetic(Vectors):
     def log(self, x: Value) -> Value:
         """n ln 2 + log(m), where x = 2^n m and m is near 1."""
         builder, digits = self.builder, int(self.limits.nmant)
-        is_denormal = self.less(x, self.constant(self.limits.tiny))
+        is_denormal = self.less(x, self.constant(float(self.limits.tiny)))
         bits = builder.bitcast(self.where(is_denormal, self.mul(x, 2.0**digits), x), self.integers)
         least_m = builder.bitcast(self.constant(sqrt(0.5)), self.integers)
         shift = self.integers([digits] * self.lanes)
@@ -103,7 +104,7 @@ class Arithmetic(Vectors):
         limit, degree = (4.0, 12) if self.bits == 32 else (6.0, 40)
         x = self._clamp(x, -limit, limit)
         t = self.sub(self.mul(self.mul(x, x), 2 / limit**2), 1)
-        coefficients = np.polynomial.chebyshev.chebinterpolate(_erf_factor, degree, (limit,))
+        coefficients = np.polynomial.chebyshev.chebinterpolate(partial(_erf_factor, limit), degree)
         following, current = self.constant(0), self.constant(0)  # Clenshaw's recurrence
         for coefficient in coefficients[:0:-1]:
             term = self.multiply_add(self.add(t, t), current, self.sub(coefficient, following))
@@ -145,7 +146,7 @@ class Arithmetic(Vectors):
 LN_2 = (355 / 512, -2.1219444005469058e-4)
 
 
-def _erf_factor(t: np.ndarray, limit: float) -> np.ndarray:
+def _erf_factor(limit: float, t: Any) -> Any:
     """atanh(erf(x)) / x, where t from −1 to 1 stands for x² from 0 to limit²."""
     xs = limit * np.sqrt((t + 1) / 2)
     return np.array([log1p(2 * erf(x) / erfc(x)) / (2 * x) for x in xs])

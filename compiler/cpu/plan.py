@@ -23,10 +23,10 @@ HELD_ROWS = 64  # the size of a piece, where weights are laid out piece by piece
 class Numbering(NamedTuple):
     """The number of each group's first array, in the list of the caller's arrays."""
 
+    numbers: int
     inputs: int
     matrices: int
     vectors: int
-    numbers: int
     states_in: int  # the initial states, or the final states' gradients
     states_out: int
     traced: int
@@ -54,13 +54,14 @@ class Planner:
         self._panel = TILE_VECTORS * lanes
 
         results = shapes.inputs if stages.is_backward else shapes.outputs
-        groups = [shapes.inputs, [0] * len(shapes.matrices), [0] * len(shapes.vectors), [0]]
+        groups = [[0], shapes.inputs, [0] * len(shapes.matrices), [0] * len(shapes.vectors)]
         groups += [shapes.states, shapes.states, shapes.states, results]
         self.strides = [stride for group in groups for stride in group]  # of all but d_outputs
         self._first = Numbering(*accumulate(map(len, groups), initial=0))
 
         sizes = [*map(prod, shapes.matrices), *shapes.vectors]
         *self.gradient_starts, self.gradients_size = accumulate(sizes, initial=0)
+        self.gradient_views = list(self._gradient_views())
         self.adds = not self._sets_each_gradient_once()
         self._panels = {stage: self._room_for_panels(stage) for stage in stages.products}
         self._parts = {stage: self._take(2 * self._parts_size(stage)) for stage in stages.products}
@@ -77,6 +78,14 @@ class Planner:
             work=self._tables.add(self._work(slice) for slice in range(self.team.slices)),
         )
         self.address = self._tables.add([plan])
+
+    def _gradient_views(self) -> Iterator[tuple[tuple[int, ...], tuple[int, ...], int] | None]:
+        """Each matrix's and vector's shape, strides and start, or None if it gets no gradient."""
+        starts = iter(self.gradient_starts)
+        for k, (shape, start) in enumerate(zip(self.shapes.matrices, starts, strict=False)):
+            yield (shape, (shape[1], 1), start) if k in self.stages.computed_matrices else None
+        for k, (size, start) in enumerate(zip(self.shapes.vectors, starts, strict=True)):
+            yield ((size,), (1,), start) if k in self.stages.computed_vectors else None
 
     def _sets_each_gradient_once(self) -> bool:
         """If not, the gradients must start as zeros."""

@@ -102,7 +102,7 @@ def _stage(
         return builder.load(builder.gep(builder.inttoptr(table, I64.as_pointer()), [I64(place)]))
 
     one, two = Arithmetic(builder, bits), Arithmetic(builder, bits, registers=2)
-    areas = [access.area for access in (*program.reads, *program.writes)]
+    areas = [read.area for read in program.reads] + [write.area for write in program.writes]
     offset = [entry(offsets, place) for place in range(len(areas))]
     base = {area: one.pointer(entry(bases, area)) for area in areas}
     stride = {area: entry(strides, area) if area < Area.FIXED else 0 for area in areas}

@@ -161,15 +161,17 @@ class VectorGradient(NamedTuple):
     sums: int
 
 
-class Call(NamedTuple):
-    """What differs from one call to the next."""
-
+class Job(NamedTuple):
     plan: int
     steps: int
     starts: int  # a list of each step's first row
     bounds: int  # a list of each group's first sequence
-    addresses: int  # lists with an entry for each array; an address of 0 means there is none
-    strides: int
+    strides: int  # a list with an entry for each array
+
+
+class Call(NamedTuple):
+    job: Job
+    addresses: int  # a list with an entry for each array, which is 0 if there is none
     threads: int  # a list with THREAD_INTEGERS for each thread
     scratch: int
     records: int

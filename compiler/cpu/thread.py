@@ -17,7 +17,7 @@ Record = Any  # a row of a table
 Matrix = tuple[int, int]
 PREVIOUS, RECORD, KEPT, STEPS, STEP, INCOMING, OUTGOING, FIXED, SUMS = map(int, Area)
 FINISHED, MET = range(2)  # the kinds of signal
-MOST_FETCHED = 16384  # bytes
+MOST_FETCHED = 65536  # bytes
 SPINS = 20_000  # before a waiting thread offers its core to others
 
 
@@ -75,7 +75,7 @@ def count(rows: int) -> int:
 @helper
 def share(p: Record, c: Record, thread: int) -> Share:
     group = thread // p.team.slices
-    first, end = item(c.bounds, group), item(c.bounds, group + 1)
+    first, end = item(c.job.bounds, group), item(c.job.bounds, group + 1)
     scratch = c.scratch + thread * p.scratch.size
     bases = c.threads + 8 * (thread * THREAD_INTEGERS + BASES_AT)
     _access(0, (bases, STEP, scratch + p.scratch.step))
@@ -87,10 +87,18 @@ def share(p: Record, c: Record, thread: int) -> Share:
 @helper
 def running(c: Record, own: Share, t: int) -> int:
     """How many of this thread's sequences have a step t. Step −1 is the initial states."""
-    if not 0 <= t < c.steps:
+    if not 0 <= t < c.job.steps:
         return own.sequences if t < 0 else 0
-    in_step = item(c.starts, t + 1) - item(c.starts, t)
+    in_step = item(c.job.starts, t + 1) - item(c.job.starts, t)
     return max(0, min(own.sequences, in_step - own.first_sequence))
+
+
+@helper
+def span(p: Record, c: Record, own: Share, chunk: Chunk, t: int) -> tuple[int, int]:
+    """The steps from t whose rows follow each other in every array: their end, and their rows."""
+    if p.team.groups == 1 and running(c, own, t - 1) == running(c, own, chunk.end - 1):
+        return chunk.end, (chunk.end - t) * running(c, own, t)
+    return t + 1, running(c, own, t)
 
 
 @helper
@@ -119,7 +127,7 @@ def at(p: Record, own: Share, place: Record) -> Matrix:
 @helper
 def rows_of(c: Record, own: Share, array: int, first_row: int) -> Matrix:
     """This thread's rows of one of the caller's arrays."""
-    stride = item(c.strides, array)
+    stride = item(c.job.strides, array)
     return item(c.addresses, array) + (first_row + own.first_sequence) * stride, stride
 
 

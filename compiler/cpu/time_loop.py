@@ -34,6 +34,7 @@ from handgrad.compiler.cpu.thread import (
     running,
     share,
     signal,
+    span,
     wait,
     whole,
 )
@@ -42,7 +43,7 @@ from handgrad.compiler.cpu.weight_gradients import add_chunk, add_groups
 
 def time_loop(address: int) -> None:
     c = call_at(address, 0)
-    p = plan_at(c.plan, 0)
+    p = plan_at(c.job.plan, 0)
     threads = p.team.groups * p.team.slices
     first, end = 0, threads
     if not p.team.alone:
@@ -91,8 +92,8 @@ def _empty_chunk(p: Record, c: Record, own: Share) -> Chunk:
         rows_before = own.group * (p.team.sequences + p.team.chunk) + own.sequences
         return Chunk(-1, 0, 0, 0, c.records + rows_before * size)
     rows_before, end = own.first_sequence + own.sequences, 0
-    for t in range(c.steps):
-        rows_before += min(own.first_sequence, item(c.starts, t + 1) - item(c.starts, t))
+    for t in range(c.job.steps):
+        rows_before += min(own.first_sequence, item(c.job.starts, t + 1) - item(c.job.starts, t))
         if p.is_backward and running(c, own, t):
             rows_before, end = rows_before + running(c, own, t), t + 1
     return Chunk(-1, end, end, 0, c.records + rows_before * size)
@@ -117,11 +118,12 @@ def _next_chunk(p: Record, c: Record, own: Share, last: Chunk) -> Chunk:
 
 @helper
 def _run_chunk(p: Record, c: Record, own: Share, work: Record, chunk: Chunk) -> None:
-    row = 0
-    for t in range(chunk.start, chunk.end):
+    t, row = chunk.start, 0
+    while t < chunk.end:
         move_to(p, c, own, chunk, t, row)
-        _copy_in(p, c, own, work.rows_in, item(c.starts, t), running(c, own, t))
-        row += running(c, own, t)
+        end, rows = span(p, c, own, chunk, t)
+        _copy_in(p, c, own, work.rows_in, item(c.job.starts, t), rows)
+        t, row = end, row + rows
     _outside_loop(p, c, own, work, work.before, chunk)
     if p.is_backward:
         for t in range(chunk.end - 1, chunk.start - 1, -1):
@@ -133,11 +135,12 @@ def _run_chunk(p: Record, c: Record, own: Share, work: Record, chunk: Chunk) -> 
             _step(p, c, own, work, chunk, t, row)
             row += running(c, own, t)
     _outside_loop(p, c, own, work, work.after, chunk)
-    row = 0
-    for t in range(chunk.start, chunk.end):
+    t, row = chunk.start, 0
+    while t < chunk.end:
         move_to(p, c, own, chunk, t, row)
-        _copy_out(p, c, own, work.rows_out, item(c.starts, t), 0, running(c, own, t))
-        row += running(c, own, t)
+        end, rows = span(p, c, own, chunk, t)
+        _copy_out(p, c, own, work.rows_out, item(c.job.starts, t), 0, rows)
+        t, row = end, row + rows
 
 
 @helper
@@ -151,7 +154,7 @@ def _step(p: Record, c: Record, own: Share, work: Record, chunk: Chunk, t: int, 
             _along_rows(p, own, stage, rows)
         else:
             multiply(p, c, own, product_at(work.products, stage.product), rows, t)
-    _copy_out(p, c, own, work.traced, item(c.starts, t), 0, rows)
+    _copy_out(p, c, own, work.traced, item(c.job.starts, t), 0, rows)
     going_on = running(c, own, t + 1)
     if p.is_backward:
         going_on = rows if t > 0 else 0
@@ -221,13 +224,13 @@ def _hand_over_states(p: Record, c: Record, own: Share, work: Record, chunk: Chu
 def _fetch_ahead(p: Record, c: Record, own: Share, work: Record, chunk: Chunk, t: int) -> None:
     """Start loading what the next steps, the chunk's end and the next chunk will need."""
     rows, onward = running(c, own, t), chunk.end - chunk.start
-    if p.is_backward:
-        onward, size = -onward, item(p.strides, RECORD)
-        if p.team.slices == 1:
-            fetch(p, item(own.bases, RECORD) - 3 * rows * size, rows * size)
+    onward, steps_ahead = (-onward, -2) if p.is_backward else (onward, 1)
+    if p.keeps and p.team.slices == 1:
+        size = rows * item(p.strides, RECORD)
+        fetch(p, item(own.bases, RECORD) + steps_ahead * size, size)
     for k in range(count(work.fetches)):
         wanted = fetch_at(work.fetches, k)
         step = t + onward if wanted.in_next_chunk else t
-        if 0 <= step < c.steps and item(c.addresses, wanted.array):
-            address, stride = rows_of(c, own, wanted.array, item(c.starts, step))
+        if 0 <= step < c.job.steps and item(c.addresses, wanted.array):
+            address, stride = rows_of(c, own, wanted.array, item(c.job.starts, step))
             fetch(p, address, rows * stride)

@@ -16,7 +16,7 @@ from handgrad.compiler.cpu.thread import (
     move_to,
     pad,
     rows_of,
-    running,
+    span,
     whole,
 )
 
@@ -39,20 +39,20 @@ def add_chunk(p: Record, c: Record, own: Share, work: Record, chunk: Chunk) -> N
 @helper
 def _gather(p: Record, c: Record, own: Share, chunk: Chunk, gradient: Record) -> None:
     """Put the chunk's rows of a matrix's operand side by side, in blocks of columns."""
-    row, size = 0, gradient.weights.size
-    for t in range(chunk.start, chunk.end):
-        rows = running(c, own, t)
+    t, row, size = chunk.start, 0, gradient.weights.size
+    while t < chunk.end:
+        end, rows = span(p, c, own, chunk, t)
         if gradient.array < 0:
             move_to(p, c, own, chunk, t, row)
             source, stride = at(p, own, gradient.x)
         else:
-            source, stride = rows_of(c, own, gradient.array, item(c.starts, t))
+            source, stride = rows_of(c, own, gradient.array, item(c.job.starts, t))
             source += gradient.x.offset
         for left in range(0, size, BLOCK):
             to = own.scratch + p.scratch.gathered + left * chunk.rows + row * BLOCK
             columns = min(BLOCK, size - left)
             pad(p, (to, BLOCK), (source + left, stride), rows, columns, whole(p, columns))
-        row += rows
+        t, row = end, row + rows
 
 
 @helper

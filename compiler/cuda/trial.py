@@ -128,7 +128,7 @@ def _both_passes(form: Form, request: Request, arrays: Arrays) -> list[Tensor]:
 
 
 def _error(found: list[Tensor], exact: list[Tensor]) -> float:
-    """The largest error of any tensor, over its size. Where the truth is not finite, none counts."""
+    """The largest error of any tensor, over its size, where the truth is finite."""
     errors = [0.0]
     for ours, right in zip(found, exact, strict=True):
         counts = right.abs() < torch.finfo(torch.float32).max

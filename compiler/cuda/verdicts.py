@@ -104,7 +104,7 @@ def _fits(form: Form, request: Request) -> bool:
     return all(form.fits(Buffers(stages, schedule.step.shapes, True)) for stages in passes)
 
 
-def _setting(device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
+def _setting(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     triton = sys.modules.get("triton") if len(forms()) > 1 else None
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),

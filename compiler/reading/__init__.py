@@ -2,9 +2,10 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import Lock
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -22,13 +23,25 @@ MOST_REMEMBERED = 256  # readings, and likewise schedules
 MOST_ELEMENTS = 1 << 25  # in one tensor of a step; each needs a label
 
 
-@dataclass
+@dataclass(eq=False)
 class Reading:
     schedule: Schedule
     inputs: list[Noise | Source]
     matrices: list[Source]
     vectors: list[Source]
     conditions: list[Callable[[Tape], bool]]
+    _has_same_weights: WeakSet["Reading"] = field(default_factory=WeakSet)
+
+    def does_the_same(self, tape: Tape, other: "Reading", other_tape: Tape) -> bool:
+        """Whether the step on another batch was the same. A GPU's weights are slow to compare."""
+        if other.schedule is not self.schedule or other_tape.numbers != tape.numbers:
+            return False
+        if other not in self._has_same_weights:
+            pairs = zip(self.weights(tape), other.weights(other_tape), strict=True)
+            if not all(ours is theirs or torch.equal(ours, theirs) for ours, theirs in pairs):
+                return False
+            self._has_same_weights.add(other)
+        return True
 
     @property
     def is_tied_to_batch(self) -> bool:
@@ -47,9 +60,14 @@ class Reading:
                 inputs.append(draw(steps.rows, source.width, dtype=x.dtype, device=x.device))
             else:
                 inputs.append(source(tape.tensors).to(x).repeat(steps.count, 1))
-        others = [tensor.to(x).contiguous() for tensor in (*self.weights(tape), *states)]
+        others = [_like(x, tensor) for tensor in (*self.weights(tape), *states)]
         count, first_state = len(self.matrices), len(others) - len(states)
         return Arrays(inputs, others[:count], others[count:first_state], others[first_state:])
+
+
+def _like(x: Tensor, tensor: Tensor) -> Tensor:
+    is_alike = tensor.dtype == x.dtype and tensor.is_cpu == x.is_cpu
+    return (tensor if is_alike else tensor.to(x)).contiguous()
 
 
 _readings: OrderedDict[Any, Reading | Obstacle] = OrderedDict()

@@ -93,7 +93,8 @@ class Elements:
 
     def _row(self, positions: np.ndarray) -> Value:
         """The value that has these positions' numbers, or the one number that they all are."""
-        pieces, start = [], 0
+        pieces: list[tuple[Value, int]] = []
+        start = 0
         while start < len(positions) and len(pieces) <= MOST_RUNS:
             piece, length = self._run(positions[start:])
             pieces.append((piece, length))

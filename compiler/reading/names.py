@@ -50,7 +50,7 @@ class NamingTape(Tape):
         return names
 
     def gates(self, names: dict[int, str], states: Sequence[Tensor]) -> dict[int, str]:
-        """The results of sigmoid, tanh and exp. One without a variable is called `sigmoid(f)` or so."""
+        """The results of sigmoid, tanh and exp. One without a variable is, say, `sigmoid(f)`."""
         state_places = set(map(self.place, states))
         pieces: dict[int, list[int]] = {}  # of each such result, and of each piece of one
         fallback: dict[int, str] = {}

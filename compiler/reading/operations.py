@@ -31,7 +31,7 @@ def _shape(x: Operand) -> Sequence[int]:
 def _contract(
     e: Elements, a: Operand, a_axes: list[Any], b: Operand, b_axes: list[Any], kept: list[Any]
 ) -> Tensor:
-    """Any product of two tensors whose axes have names, as in einsum. Axes of size 1 may be lost."""
+    """Any product of two tensors whose axes have names, as in einsum."""
     if isinstance(a, Weight):
         a, a_axes, b, b_axes = b, b_axes, a, a_axes
     if isinstance(a, Weight) or any(len(set(axes)) < len(axes) for axes in (a_axes, b_axes)):
@@ -146,8 +146,8 @@ def var(
     keepdim: bool = False,
     correction: Any = None,
 ) -> Tensor:
-    if isinstance(dim, bool):  # it is `unbiased`, in x.var(False)
-        dim, unbiased = None, dim
+    if isinstance(dim, bool):  # x.var(False) is over all axes
+        raise Obstacle(MIXES)
     lost = unbiased if correction is None else e.sources.pinned(correction)
     return e.each(truediv, _squares(e, e.each(sub, x, mean(e, x, dim)), dim), _count(x, dim) - lost)
 

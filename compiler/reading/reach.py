@@ -43,7 +43,8 @@ class Variable:
         if isinstance(self.holder, dict):
             self.holder[self.name] = value
         else:
-            setattr(self.holder, self.name, value)
+            is_free = isinstance(self.holder, CellType)
+            setattr(self.holder, "cell_contents" if is_free else self.name, value)
 
 
 class Reach:
@@ -147,7 +148,7 @@ class Reach:
             self._suspects["print"] = "prints"
         cells: Iterable[CellType] = function.__closure__ or ()
         for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
-            self.variables.append(Variable(cell, "cell_contents"))
+            self.variables.append(Variable(cell, name))
             self._visit(next(iter(self.variables[-1])), name, 1)
         self._visit(function.__defaults__, "", depth)
 

@@ -122,6 +122,7 @@ class Reader:
         if "out" in options or name == "__set__":
             raise Obstacle("changes a tensor through `out=` or an attribute")
 
+        results: Any
         if "dropout" in name and not options.get("training", options.get("train", arguments[-1])):
             results = self._labels.get(note.arguments[0][1])  # it gives its input
         elif is_random(name):

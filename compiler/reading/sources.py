@@ -1,7 +1,7 @@
 """Where a step's inputs, matrices and vectors come from.
 
 A tensor that depends on no example is called a weight here, however it was computed. torch has just
-computed it for the noted step, with its gradient's path, so later calls take it from their own tape.
+computed it for the noted step, where autograd saw it. So each call takes it from its own tape.
 """
 
 from collections.abc import Callable, Sequence

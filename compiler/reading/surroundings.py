@@ -15,8 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from handgrad.compiler.graph import Obstacle
 from handgrad.compiler.reading.reach import PLAIN, Reach
 from handgrad.compiler.reading.tape import Tape
+from handgrad.devices.random_state import random_state_kept
 from handgrad.private_apis.torch_modules import has_global_hooks, has_hook_that_matters
 
 
@@ -42,28 +44,41 @@ class Surroundings:
     def is_current(self) -> bool:
         return _identical(self._values_now(), self._values) and self._summary_now() == self._summary
 
-    def obstacle(self) -> str | None:
-        """What can make one step differ from the last, without being seen here."""
-        return "runs while a hook watches every module" if has_global_hooks() else self._obstacle
+    def check_hooks(self) -> None:
+        """Raise an Obstacle if one step can differ from the last without that being seen here."""
+        if has_global_hooks():
+            raise Obstacle("runs while a hook watches every module")
+        if self._obstacle:
+            raise Obstacle(self._obstacle)
 
-    def changed_by(self, tape: Tape) -> bool:
-        """Whether the step on the tape has changed anything that the next step could notice.
+    def check_unchanged(self, tape: Tape) -> None:
+        if not self.is_current() and (name := self._changed_by(tape)):
+            file, line = tape.lines[0] if tape.lines else ("", 0)
+            raise Obstacle(f"changes {name} at each step, near {file}:{line}")
+
+    def _changed_by(self, tape: Tape) -> str | None:
+        """What the step on the tape has changed that the next step could notice, if anything.
 
         It may replace a tensor that it did not read, by one made from weights alone, as
         `weight_norm` does. Each further step would only do the same again.
         """
-        if self.is_current():
-            return False
         values = self._values_now()
         if len(values) != len(self._values) or self._summary_now() != self._summary:
-            return True
-        for old, new in zip(self._values, values, strict=True):
+            return "a list, a dictionary or an array, or adds an attribute,"
+        for old, new, name in zip(self._values, values, self._names(), strict=True):
             if old is new or (isinstance(old, PLAIN) and type(old) is type(new) and old == new):
                 continue
             are_tensors = isinstance(old, Tensor) and isinstance(new, Tensor)
             if not are_tensors or tape.has(old) or not tape.is_made_from_weights(new):
-                return True
-        return False
+                return name
+        return None
+
+    def _names(self) -> Iterator[str]:
+        """What to call each watched value."""
+        for container in self._reach.containers:
+            for key in container:
+                yield f"`{key}`" if isinstance(container, dict) else "an item of a list"
+        yield from (f"`{variable.name}`" for variable in self._reach.variables)
 
     @contextmanager
     def undoing(self) -> Iterator[None]:
@@ -77,7 +92,7 @@ class Surroundings:
         numbers = [buffer.clone() for buffer in buffers]
         pythons_chance, numpys_chance = random.getstate(), np.random.get_state()
         try:
-            with torch.random.fork_rng({x.device for x in self.tensors.values() if x.is_cuda}):
+            with random_state_kept({x.device for x in self.tensors.values() if not x.is_meta}):
                 yield
         finally:
             random.setstate(pythons_chance)

@@ -1,7 +1,7 @@
 """Notes each torch function that a cell calls, while it computes one real step.
 
-This happens at every call of a layer, so it must be quick. The notes are plain tuples. If they equal
-those of an earlier call, the cell still computes the same, and that call's graph is used again.
+This happens at every call of a layer, so it must be quick. The notes are plain tuples. If they
+equal those of an earlier call, the cell still computes the same, so that call's graph serves again.
 """
 
 import sys
@@ -117,6 +117,8 @@ class Tape(TorchFunctionMode):
         return None
 
     def _encoded(self, x: Any, has_quantities: bool) -> Any:
+        if (place := self._places.get(id(x))) is not None:
+            return TENSOR, place
         if isinstance(x, Tensor):
             return TENSOR, self.place(x)
         kind = type(x)

@@ -33,7 +33,7 @@ class Rows(NamedTuple):
             if sizes.sum() != len(input.data) or (np.diff(sizes, append=0) > 0).any():
                 raise RuntimeError(
                     f"{type(layer).__name__}: expected packed data of shape ({sizes.sum()}, "
-                    f"features) and batch sizes that never grow, got shape {tuple(input.data.shape)}"
+                    f"features) and batch sizes that never grow, got {tuple(input.data.shape)}"
                 )
             return Rows(input.data, Steps(sizes, input.unsorted_indices), True, False, input)
         if not is_batched:
@@ -49,6 +49,11 @@ class Rows(NamedTuple):
             return rows
         output = rows.reshape(self.steps.count, self.steps.batch, *rows.shape[1:])
         return output.transpose(0, 1) if self.batch_first else output
+
+    @property
+    def keeps_states(self) -> bool:
+        """Whether `state_in` and `state_out` change nothing."""
+        return self.is_batched and self.steps.order is None
 
     def state_in(self, state: Tensor, axis: int) -> Tensor:
         """Packed rows are sorted by length, but the caller's states keep the caller's order."""
@@ -75,7 +80,8 @@ def through_layers(
     `run(place, x)` takes one of them forwards through the rows x. Its places are in torch.nn's
     order: layer 0, then its other direction if there is one, then layer 1.
     """
-    x, reverse, finals = rows.x, rows.steps.reverse, []
+    x, reverse = rows.x, rows.steps.reverse
+    finals: list[Final] = []
     for layer in range(layers):
         if layer > 0 and dropout:
             x = DROPOUT(engine, x, dropout)

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 from handgrad.compiler import cpu
-from handgrad.compiler.cpu import jit, memory, team
+from handgrad.compiler.cpu import jit, job, memory, team
 from handgrad.errors import UserError
 from handgrad.models import GRU, LSTM, RNN, Equations, PeepholeLSTM, RecurrentLayer, trace
 from support import (
@@ -65,8 +65,9 @@ def test_any_way_of_sharing_out_the_work(data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(team, "_groups_and_slices", lambda *_: (groups, slices))
         patch.setattr(team, "CACHED_WEIGHTS", draw(st.sampled_from([0, 1 << 30])))
-        patch.setattr(cpu, "workspace", lambda like, size: like.new_full((size,), torch.nan))
-        patch.setattr(cpu, "_plan", cpu._plan.__wrapped__)
+        for module in (cpu, job):
+            patch.setattr(module, "workspace", lambda like, size: like.new_full((size,), torch.nan))
+        patch.setattr(cpu, "job_for", job.Job)
         # With too few threads, one of them does every group's work.
         torch.set_num_threads(draw(st.sampled_from([groups * slices] * 3 + [1])))
         with trace(ours) as steps:

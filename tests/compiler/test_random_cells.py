@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from handgrad.compiler import cpu
-from handgrad.compiler.cpu import team
+from handgrad.compiler.cpu import job, team
 from handgrad.models import Recurrent
 from support import leaf, tensors, weighted_sum
 
@@ -106,8 +106,11 @@ def test_outputs_and_all_gradients(seed, monkeypatch):
     monkeypatch.setattr(
         team, "_groups_and_slices", lambda load, *_: (groups, slices if load.meetings else 1)
     )
-    monkeypatch.setattr(cpu, "_plan", cpu._plan.__wrapped__)
-    monkeypatch.setattr(cpu, "workspace", lambda like, size: like.new_full((size,), torch.nan))
+    monkeypatch.setattr(cpu, "job_for", job.Job)
+    for module in (cpu, job):
+        monkeypatch.setattr(
+            module, "workspace", lambda like, size: like.new_full((size,), torch.nan)
+        )
     torch.set_num_threads(groups * slices)
     try:
         found = everything(Recurrent(cell, engine="compiled"), x, state, lengths)

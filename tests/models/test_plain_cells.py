@@ -300,9 +300,9 @@ NOT_COMPILABLE = {
     "in argsort": lambda m, a, h: a.gather(1, a.argsort(1)).tanh(),
     "dtype torch.float32": lambda m, a, h: a.float().tanh().double(),
     "in register_hook": _with_a_hook,
-    "changes an attribute": _counting,
-    "attribute or a global": _counting_in_a_list,
-    "changes an attribute or": _remembering,
+    "changes `t` at each step": _counting,
+    "changes a list": _counting_in_a_list,
+    "changes `last`": _remembering,
     "buffers in place": _counting_in_a_buffer,
 }
 

@@ -1,6 +1,7 @@
 """What an engine is given, and what it must provide, for one direction of one layer."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -52,8 +53,9 @@ class Outcome(NamedTuple):
     kept: Sequence[Tensor] = ()  # for the engine's backward pass
 
 
-class Programs(NamedTuple):
-    """What `step` and `step_backward` compute."""
+@dataclass(frozen=True, eq=False)
+class Programs:
+    """What `step` and `step_backward` compute. There is one for each version of a cell."""
 
     forward: Program
     backward: Program | None  # if there is none, the compiler derives it

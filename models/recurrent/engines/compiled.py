@@ -10,9 +10,11 @@ from handgrad.compiler.derivatives import Wanted
 from handgrad.compiler.graph import Graph, HandWritten, MatrixPart, Part, Shapes, Step, Value
 from handgrad.compiler.request import Arrays, Request
 from handgrad.compiler.schedule import Schedule
-from handgrad.compiler.symbol import record_program
+from handgrad.compiler.symbol import Program, record_program
 from handgrad.models.recurrent.engines.call import Call, Operands, Outcome, Programs
 from handgrad.models.recurrent.equations import Equations
+
+Recorded = tuple[Program, Program | None] | str
 
 W_IH, W_HH, W_HR = EVERY_MATRIX = range(3)
 _WITH_X = Wanted(frozenset([0]), frozenset(EVERY_MATRIX))
@@ -65,13 +67,13 @@ def _request(call: Call, operands: Operands) -> tuple[Request, Arrays]:
     return request, Arrays((x,), matrices, vectors, initial)
 
 
-def record(equations: Equations) -> Programs | str:
+def record(equations: Equations) -> Recorded:
     """What `step` and `step_backward` compute now, or what they do that cannot be compiled."""
     try:
         step = record_program(equations.forward, equations.arguments)
         if equations.step_backward is None:
-            return Programs(step, None)
-        return Programs(step, record_program(equations.backward, equations.backward_arguments))
+            return step, None
+        return step, record_program(equations.backward, equations.backward_arguments)
     except Exception as error:  # whatever the cell's own code raises on meeting a symbol
         return str(error) if str(error).startswith("uses") else f"fails on symbols: {error}"
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from handgrad.errors import UserError
 from handgrad.models.recurrent.engines.call import Programs
-from handgrad.models.recurrent.engines.compiled import record
+from handgrad.models.recurrent.engines.compiled import Recorded, record
 from handgrad.models.recurrent.engines.self_contained import identity
 from handgrad.models.recurrent.equations import Equations
 
@@ -49,7 +49,7 @@ def _examine_self_contained(equations: Equations, *identities: Hashable) -> Verd
     return _examine(equations, *_version(equations))
 
 
-def _version(equations: Equations) -> tuple[Programs | str, Hashable]:
+def _version(equations: Equations) -> tuple[Recorded, Hashable]:
     """What the two functions compute now: their programs, or else their results on a sample."""
     recorded = record(equations)
     return recorded, _sample_results(equations) if isinstance(recorded, str) else None
@@ -57,14 +57,15 @@ def _version(equations: Equations) -> tuple[Programs | str, Hashable]:
 
 @lru_cache(maxsize=256)
 @own_graph()
-def _examine(equations: Equations, recorded: Programs | str, sample: Hashable) -> Verdict:
+def _examine(equations: Equations, recorded: Recorded, sample: Hashable) -> Verdict:
     arguments = _made_up(equations.arguments, tuple(equations.parameters))
     incoming = _made_up(equations.incoming, ())
     with torch.random.fork_rng(devices=[]):  # step itself may draw random numbers
         if reason := _not_element_wise(equations, arguments):
             return Verdict(needs_autograd=reason)
         stale = _disagreement(equations, arguments, incoming) if equations.step_backward else None
-    return Verdict(None, stale, recorded, (recorded, sample))
+    programs = recorded if isinstance(recorded, str) else Programs(*recorded)
+    return Verdict(None, stale, programs, (recorded, sample))
 
 
 def _made_up(names: tuple[str, ...], per_unit: tuple[str, ...]) -> dict[str, Tensor]:

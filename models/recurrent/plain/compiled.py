@@ -21,19 +21,19 @@ from handgrad.models.hand_derived import (
     gradients_by_autograd,
 )
 from handgrad.models.recurrent.engines.bridge import autocasting, without_autocast
+from handgrad.models.recurrent.plain.noted_step import NotedStep
 
 
 def run(
     reading: Reading,
-    tape: Tape,
+    step: NotedStep[Tape],
     x: Tensor,
     states: Sequence[Tensor],
     steps: Steps,
-    like: Sequence[Tensor],
     may_fall_back: bool,
 ) -> list[Tensor]:
-    """The outputs for all rows, and the final states, shaped and typed as those in `like`."""
-    dtype = x.dtype
+    """The outputs for all rows, and the final states, shaped and typed as the step's own."""
+    tape, dtype = step.tape, x.dtype
     if dtype != torch.float64 and autocasting(x.device):
         dtype = torch.get_autocast_dtype(x.device.type)
     request = Request(reading.schedule, tuple(tape.numbers), steps, dtype)
@@ -48,8 +48,12 @@ def run(
         else:
             outputs, final, *_ = back_end.forward(request, arrays, False)
             results = *outputs, *final
-    pairs = zip(results, like, strict=True)
-    return [(y if own.dim() == 2 else y.view(-1, *own.shape[1:])).to(own.dtype) for y, own in pairs]
+    return list(map(_like, results, step.results))
+
+
+def _like(rows: Tensor, own: Tensor) -> Tensor:
+    rows = rows if own.dim() == 2 else rows.view(-1, *own.shape[1:])
+    return rows if rows.dtype == own.dtype else rows.to(own.dtype)
 
 
 def _flat(x: Tensor) -> Tensor:

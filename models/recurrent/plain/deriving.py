@@ -17,23 +17,21 @@ from handgrad.compiler.reading.spelling import Speller
 from handgrad.compiler.reading.surroundings import Surroundings
 from handgrad.errors import UserError
 from handgrad.models.recurrent.plain.forms import find_form
-from handgrad.models.recurrent.plain.nested import leaves, tensors
-from handgrad.models.recurrent.plain.stepping import check_results, noted_step
+from handgrad.models.recurrent.plain.nested import tensors
+from handgrad.models.recurrent.plain.noted_step import NotedStep
 
 
 def backward_source(cell: nn.Module, x: Tensor) -> str:
     """`x` is one step's input."""
     form = find_form(cell, x, None, None)
     _, before = form.split(cell(*form.arguments(cell, x, form.start(cell, x))))
-    surroundings = Surroundings(cell)
-    tape, output, state = noted_step(NamingTape, cell, form, x, before, surroundings.tensors)
+    step = NotedStep(NamingTape, cell, form, x, before, Surroundings(cell).tensors)
     try:
-        check_results(tape, before, output, state)
-        results = [tape.place(y) for y in (*leaves(output), *leaves(state))]
-        reader = Reader(tape, len(leaves(state)), results)
+        step.check()
+        reader = Reader(step.tape, step.states, list(map(step.tape.place, step.results)))
     except Obstacle as obstacle:
         raise UserError(f"cannot derive {type(cell).__name__}, as the cell {obstacle}") from None
-    return _Function(cell, reader, tape, tensors(state)).text()
+    return _Function(cell, reader, step.tape, tensors(step.state)).text()
 
 
 class _Function:
@@ -146,7 +144,7 @@ class _Function:
             [
                 f'"""One step back through {type(self._cell).__name__}. Tensors are (batch, size).',
                 "",
-                "`dv` means dL/dv. If a state is also the output, its gradient must include the output's.",
+                "`dv` means dL/dv. For a state that is the output, add the output's gradient.",
                 '"""',
                 *(f"{name} = {code}" for name, code in self._weights.items()),
             ],

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from handgrad.compiler.reading.surroundings import Surroundings
 from handgrad.errors import UserError
-from handgrad.models.recurrent.plain.nested import leaves, mapped, outline, tensors
+from handgrad.models.recurrent.plain.nested import first_leaf, leaves, mapped, outline, tensors
 
 # What `forward` may return. The last two are tried only if neither of the first two fits.
 RETURNS = ("state", "output, state", "output, *state", "state, output")
@@ -40,7 +40,7 @@ class Form(NamedTuple):
     def split(self, result: Any) -> tuple[Any, Any]:
         """The output and the new state."""
         if self.returns == "state":
-            return leaves(result)[0], result
+            return first_leaf(result), result
         if not isinstance(result, tuple | list) or (len(result) > 2) != ("*" in self.returns):
             raise ValueError(f"it does not return ({self.returns})")
         if self.returns == "output, *state":

@@ -52,7 +52,7 @@ class Recurrent(nn.Module):
         returns: str | None = None,
     ) -> None:
         super().__init__()
-        cells = list(cell) if isinstance(cell, list | tuple | nn.ModuleList) else [cell]
+        cells: list[Any] = list(cell) if isinstance(cell, list | tuple | nn.ModuleList) else [cell]
         if not cells or not all(isinstance(each, nn.Module) for each in cells):
             raise UserError("Recurrent takes a cell, such as MyCell(10, 20), or a list of cells")
         if bidirectional and len(cells) == 1:
@@ -74,7 +74,8 @@ class Recurrent(nn.Module):
 
     @property
     def cells(self) -> list[nn.Module]:
-        return list(self.cell) if isinstance(self.cell, nn.ModuleList) else [self.cell]
+        cell = self.cell
+        return list(cell) if isinstance(cell, nn.ModuleList) else [cell]
 
     @property
     def num_layers(self) -> int:
@@ -92,7 +93,9 @@ class Recurrent(nn.Module):
             isinstance(input, PackedSequence) or input.dim() > 2 or not input.is_floating_point()
         )
         rows, cells = Rows.of(self, input, self.batch_first, is_batched), self.cells
-        states = self._for_each_cell(mapped(lambda tensor: rows.state_in(tensor, 0), state))
+        if not rows.keeps_states:
+            state = mapped(lambda tensor: rows.state_in(tensor, 0), state)
+        states = _for_each(cells, state)
         obstacles = []
 
         def run(place: int, x: Tensor) -> tuple[Any, Any]:
@@ -104,18 +107,11 @@ class Recurrent(nn.Module):
         layers = len(cells) // (2 if self.bidirectional else 1)
         output, finals = through_layers(run, rows, layers, self.bidirectional, dropout, "auto")
         obstacle = next(filter(None, obstacles), None)
-        if (obstacle, self.engine_used is None) != (self.obstacle, False):
+        if self.engine_used is None or obstacle != self.obstacle:  # setting an attribute is slow
             self.obstacle, self.engine_used = obstacle, "autograd" if obstacle else "compiled"
-        final = mapped(lambda tensor: rows.state_out(tensor, 0), finals)
-        return mapped(rows.output, output), final[0] if len(cells) == 1 else final
-
-    def _for_each_cell(self, state: Any) -> Sequence[Any]:
-        count = len(self.cells)
-        if state is None or count == 1:
-            return [state] * count
-        if not isinstance(state, list | tuple) or len(state) != count:
-            raise UserError(f"Recurrent: expected a list with a state for each of {count} cells")
-        return state
+        if not rows.keeps_states:
+            finals = mapped(lambda tensor: rows.state_out(tensor, 0), finals)
+        return mapped(rows.output, output), finals[0] if len(cells) == 1 else finals
 
     def _start(self, place: int, cell: nn.Module, x: Tensor, rows: Rows, state: Any) -> Stepping:
         x_first = x[: rows.steps.batch]
@@ -187,6 +183,15 @@ class Recurrent(nn.Module):
         defaults = {"batch_first": False, "bidirectional": False, "dropout": 0, "engine": "auto"}
         changed = [name for name, default in defaults.items() if getattr(self, name) != default]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
+
+
+def _for_each(cells: Sequence[nn.Module], state: Any) -> Sequence[Any]:
+    count = len(cells)
+    if state is None or count == 1:
+        return [state] * count
+    if not isinstance(state, list | tuple) or len(state) != count:
+        raise UserError(f"Recurrent: expected a list with a state for each of its {count} cells")
+    return state
 
 
 def _constant(state: Any) -> Start | None:

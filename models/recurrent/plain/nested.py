@@ -7,9 +7,17 @@ from torch import Tensor
 
 
 def leaves(nested: Any) -> list[Any]:
+    if isinstance(nested, Tensor):
+        return [nested]
     if isinstance(nested, tuple | list):
         return [leaf for item in nested for leaf in leaves(item)]
     return leaves(list(nested.values())) if isinstance(nested, dict) else [nested]
+
+
+def first_leaf(nested: Any) -> Any:
+    if isinstance(nested, Tensor):
+        return nested
+    return first_leaf(nested[0]) if isinstance(nested, tuple | list) else leaves(nested)[0]
 
 
 def tensors(nested: Any) -> list[Tensor]:

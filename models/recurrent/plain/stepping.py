@@ -4,29 +4,27 @@ The step that is noted for the compiler is a real one. If the cell turns out not
 the loop goes on from that step's results, so the cell is never called once too often.
 """
 
-from collections.abc import Container, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from handgrad.compiler.graph import Obstacle
-from handgrad.compiler.reading import Reading, read
+from handgrad.compiler.reading import Reading
 from handgrad.compiler.reading.names import NamingTape
 from handgrad.compiler.reading.surroundings import Surroundings
-from handgrad.compiler.reading.tape import Tape, call_cell
+from handgrad.compiler.reading.tape import Tape
 from handgrad.compiler.steps import Steps
 from handgrad.errors import UserError
 from handgrad.models.recurrent.engines.loop import joined, running, updated
 from handgrad.models.recurrent.plain import compiled
 from handgrad.models.recurrent.plain.forms import Form
-from handgrad.models.recurrent.plain.nested import leaves, mapped, outline, refilled, tensors
+from handgrad.models.recurrent.plain.nested import mapped, refilled, tensors
+from handgrad.models.recurrent.plain.noted_step import NotedStep, Variables
 from handgrad.models.recurrent.recording import Recording
 
 # A first step may differ from the rest: it may make its own state, or a mask that it keeps.
 TRIES = 2
-
-Kind = TypeVar("Kind", bound=Tape)
 
 
 class Stepping:
@@ -66,117 +64,53 @@ class Stepping:
             self._advance(*self.form.split(result), len(x_t))
 
     def loop_for_trace(self, recording: Recording) -> None:
-        by_step: list[dict[str, Tensor]] = []
+        seen: list[Variables] = []
         for x_t in self.steps.split(self.x):
-            tape, output, state = self._noted(NamingTape, x_t, self._state_for(len(x_t)))
-            self._advance(output, state, len(x_t))
-            new = [
-                s for s in tensors(state) if s.shape[:1] == x_t.shape[:1] and s.is_floating_point()
-            ]
-            names = tape.names(new)
-            gates = tape.gates(names, new)
-            values = {name: tape.tensors[place] for place, name in (names | gates).items()}
-            states = [names[tape.place(s)] for s in new]
-            if not by_step:
-                recording.states, recording.gates = (
-                    list(dict.fromkeys(states)),
-                    list(gates.values()),
-                )
-            values |= (
-                dict(zip(recording.states, new, strict=False))
-                if len(set(states)) == len(new)
-                else {}
-            )
-            by_step.append({k: y for k, y in values.items() if y.shape[:1] == x_t.shape[:1]})
-        common = [name for name in by_step[0] if _is_alike_at_every_step(name, by_step)]
-        recording.states = [name for name in recording.states if name in common]
-        recording.gates = [name for name in recording.gates if name in common]
-        recording.watch([{name: values[name] for name in common} for values in by_step])
-
-    def _noted(
-        self, kind: type[Kind], x_t: Tensor, state: Any, known: Container[int] = ()
-    ) -> tuple[Kind, Any, Any]:
-        return noted_step(kind, self.cell, self.form, x_t, state, known)
+            step = NotedStep(NamingTape, self.cell, self.form, x_t, self._state_for(len(x_t)))
+            self._advance(step.output, step.state, len(x_t))
+            seen.append(Variables(step))
+        # A first step may take another branch, so the last step's names count for the states.
+        last = seen[-1]
+        for variables in seen:
+            states = [variables.values[name] for name in variables.states]
+            variables.values |= zip(last.states, states, strict=False)
+        common = [name for name in last.values if _is_alike_at_every_step(name, seen)]
+        recording.states = [name for name in common if name in last.states]
+        recording.gates = [name for name in last.gates if name in common]
+        recording.watch([{name: variables.values[name] for name in common} for variables in seen])
 
     def try_compiled(self, surroundings: Surroundings, may_fall_back: bool) -> str | None:
         """Run all further steps compiled. If that cannot be, run one step, and say why."""
         steps = self.steps.after(self.t)
         rest, before = self._rest(), self._state_for(steps.batch)
-        tape, output, state = self._noted(Tape, rest[: steps.batch], before, surroundings.tensors)
+        step = NotedStep(
+            Tape, self.cell, self.form, rest[: steps.batch], before, surroundings.tensors
+        )
         try:
-            reading = _read_step(surroundings, tape, before, output, state)
+            surroundings.check_hooks()
+            reading = step.reading()
+            surroundings.check_unchanged(step.tape)
             if not steps.equal:
-                self._check_smaller_batch(surroundings, tape, reading, int(steps.batch_sizes[-1]))
-            like = [*tensors(output), *tensors(state)]
-            results = compiled.run(reading, tape, rest, tensors(before), steps, like, may_fall_back)
+                self._check_smaller_batch(step.tape, reading, int(steps.batch_sizes[-1]))
+            results = compiled.run(reading, step, rest, tensors(before), steps, may_fall_back)
         except Obstacle as obstacle:
-            self._advance(output, state, steps.batch)
+            self._advance(step.output, step.state, steps.batch)
             return str(obstacle)
-        outputs = len(tensors(output))
-        output, state = refilled(output, results[:outputs]), refilled(state, results[outputs:])
+        output, state = refilled((step.output, step.state), results)
         self._advance(output, state, steps.batch, steps.count)
         return None
 
-    def _check_smaller_batch(
-        self, surroundings: Surroundings, tape: Tape, reading: Reading, count: int
-    ) -> None:
+    def _check_smaller_batch(self, tape: Tape, reading: Reading, count: int) -> None:
         """Packed sequences end one by one, and the cell must do the same for those that go on."""
         depends = Obstacle("depends on the size of the batch, which packed input changes")
         if reading.is_tied_to_batch:
             raise depends
         before = mapped(lambda state: state[:count], self.state)
-        other_tape, output, state = self._noted(Tape, self._rest()[:count], before, tape.known)
-        other = _read_results(other_tape, before, output, state)
-        if other.schedule is not reading.schedule or other_tape.numbers != tape.numbers:
+        step = NotedStep(Tape, self.cell, self.form, self._rest()[:count], before, tape.known)
+        if not reading.does_the_same(tape, step.reading(), step.tape):
             raise depends
-        for ours, theirs in zip(reading.weights(tape), other.weights(other_tape), strict=True):
-            if ours is not theirs and not torch.equal(ours, theirs):
-                raise depends
 
 
-def noted_step(
-    kind: type[Kind], cell: nn.Module, form: Form, x_t: Tensor, state: Any, known: Container[int]
-) -> tuple[Kind, Any, Any]:
-    """The tape of one step, its output and its new state."""
-    # With a view for each, two states that are the same zeros can be told apart.
-    state = mapped(lambda tensor: tensor.view_as(tensor), state)
-    tape = kind([x_t, *tensors(state)], known)
-    output, new = form.split(call_cell(tape, cell, *form.arguments(cell, x_t, state)))
-    return tape, output, new
-
-
-def _read_step(
-    surroundings: Surroundings, tape: Tape, before: Any, output: Any, state: Any
-) -> Reading:
-    if obstacle := surroundings.obstacle():
-        raise Obstacle(obstacle)
-    reading = _read_results(tape, before, output, state)
-    if surroundings.changed_by(tape):
-        file, line = tape.lines[0]
-        raise Obstacle(
-            f"changes an attribute or a global variable at each step, near {file}:{line}"
-        )
-    return reading
-
-
-def _read_results(tape: Tape, before: Any, output: Any, state: Any) -> Reading:
-    check_results(tape, before, output, state)
-    return read(tape, len(leaves(state)), leaves((output, state)))
-
-
-def check_results(tape: Tape, before: Any, output: Any, state: Any) -> None:
-    old, new, batch = leaves(before), leaves(state), tape.shapes[0][0]
-    for tensor in [*old, *new, *leaves(output)]:
-        if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
-            raise Obstacle(
-                "has a state or an output that is not a tensor of floating-point numbers"
-            )
-        if tensor.dim() == 0 or tensor.shape[0] != batch or tensor.numel() == 0:
-            raise Obstacle("has a state without a row for each example")
-    if outline(before) != outline(state) or [s.shape for s in old] != [s.shape for s in new]:
-        raise Obstacle("changes the shape of its state")
-
-
-def _is_alike_at_every_step(name: str, by_step: Sequence[dict[str, Tensor]]) -> bool:
-    shape = by_step[0][name].shape[1:]
-    return all(name in values and values[name].shape[1:] == shape for values in by_step)
+def _is_alike_at_every_step(name: str, seen: Sequence[Variables]) -> bool:
+    shape = seen[-1].values[name].shape[1:]
+    return all(name in step.values and step.values[name].shape[1:] == shape for step in seen)
