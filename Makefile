@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PACKAGES := $(patsubst %/__init__.py,-p handgrad.%,$(wildcard */__init__.py))
+GPU_SHAPES := --shape 28,128,28,64 --shape 784,16,1,64 --shape 100,32,64,128 --shape 100,64,256,256
 
 .PHONY: demo test test-all test-gpu lint install
 
@@ -16,9 +17,11 @@ test-all: lint
 # Every check and timing that needs a GPU.
 test-gpu: install
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no CUDA GPU')"
-	$(BIN)/pytest -n 4 tests/compiler/cuda/kernel_checks.py tests/scripts/test_train.py::test_on_a_gpu
-	$(BIN)/handgrad compare lstm gru rnn peephole_lstm --device cuda --dtype float32
-	$(BIN)/handgrad bench --device cuda --engine compiled --seconds 0.1 --cell lstm --cell gru
+	$(BIN)/pytest -n 4 tests/compiler/cuda/kernel_checks.py tests/training/test_on_a_gpu.py
+	$(BIN)/handgrad compare lstm gru rnn --device cuda --dtype float32
+	$(BIN)/handgrad bench --device cuda --seconds 0.1 --cell lstm --cell gru $(GPU_SHAPES)
+	$(BIN)/handgrad bench plain --device cuda --seconds 0.1 --cell layer_norm_lstm $(GPU_SHAPES)
+	$(BIN)/handgrad bench training --device cuda --generated --scale 0.25 --rounds 1 --epochs 4
 
 lint: install
 	$(BIN)/ruff check .

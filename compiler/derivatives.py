@@ -42,9 +42,8 @@ RULES: dict[str, Callable[..., Sequence[Value | None]]] = {
     ],
     "floor": lambda d, y, x: [None],
     "sum": lambda d, y, x: [d],
-    "max": lambda d, y, x: [d * equal(x, y) / y.graph.reduce("sum", equal(x, y))],
 }
-NO_GRADIENT = ("less", "at_most", "detach")
+NO_GRADIENT = ("less", "at_most", "detach", "max")  # the largest of a row only steadies exp
 
 
 def _share(a: Value, b: Value) -> Value:

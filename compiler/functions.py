@@ -4,11 +4,13 @@ Each has torch's name and arguments. At a corner, such as relu's at 0, it has to
 """
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from math import log, pi, sqrt
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from handgrad.compiler.graph import Obstacle, Value
 
@@ -64,17 +66,36 @@ def minimum(x: Value, other: Operand) -> Value:
     return -(-x).then("maximum", -other)
 
 
-def clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
-    """NaN fails both comparisons, so it passes through."""
+def clamp(
+    x: Value,
+    min: Operand | None = None,
+    max: Operand | None = None,
+    has_tensor_bounds: bool | None = None,
+) -> Value:
+    if has_tensor_bounds is None:
+        has_tensor_bounds = isinstance(min, Value) or isinstance(max, Value)
+    share = _share_at_bound(has_tensor_bounds)
+    # NaN fails every comparison, so it passes through.
     if min is not None:
-        x = where(x < min, min, x)
+        below = x <= min if share == 0 else x < min
+        x = x.then("maximum", min) if share == 0.5 else where(below, min, x)
     if max is not None:
-        x = where(x > max, max, x)
+        above = x >= max if share == 0 else x > max
+        x = minimum(x, max) if share == 0.5 else where(above, max, x)
     return x
 
 
+@cache
+def _share_at_bound(is_tensor: bool) -> float:
+    """How much of the gradient x gets where it equals a bound. Versions of torch differ."""
+    untouched = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    with torch.inference_mode(False), torch.enable_grad(), untouched:
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        y = x.clamp(min=x.detach()) if is_tensor else x.clamp(min=0)
+        return float(torch.autograd.grad(y, x)[0])
+
+
 def hardtanh(x: Value, min_val: Operand = -1.0, max_val: Operand = 1.0) -> Value:
-    """Unlike `clamp`, it has no gradient at the bounds themselves."""
     return where(x <= min_val, min_val, where(x >= max_val, max_val, x))
 
 
@@ -98,8 +119,8 @@ def expm1(x: Value) -> Value:
 
 
 def elu(x: Value, alpha: Operand = 1.0) -> Value:
-    # The clamp keeps the unused branch finite. Its gradient, 0 · ∞, would be NaN.
-    return where(x > 0, x, _scaled(expm1(clamp(x, max=0)), alpha))
+    # The inner `where` keeps the unused branch finite. Its gradient, 0 · ∞, would be NaN.
+    return where(x > 0, x, _scaled(expm1(where(x > 0, 0, x)), alpha))
 
 
 def softplus(x: Value, beta: Operand = 1, threshold: Operand = 20) -> Value:
@@ -115,7 +136,22 @@ def gelu(x: Value, approximate: str = "none") -> Value:
 
 
 def softshrink(x: Value, lambd: Operand = 0.5) -> Value:
-    return x - clamp(x, -lambd, lambd)
+    return where(x.then("abs") <= lambd, 0, x - sign(x) * lambd)
+
+
+def logaddexp(x: Value, other: Value) -> Value:
+    larger = x.then("maximum", other).then("detach")
+    return larger + ((x - larger).then("exp") + (other - larger).then("exp")).then("log")
+
+
+def trunc(x: Value) -> Value:
+    return where(x < 0, -(-x).then("floor"), x.then("floor"))
+
+
+def round_to_even(x: Value) -> Value:
+    below = x.then("floor")
+    is_odd = below - 2 * (below / 2).then("floor")
+    return below + (x - below > 0.5) + equal(x - below, 0.5) * is_odd
 
 
 def safe_sqrt(x: Value) -> Value:
@@ -163,8 +199,15 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "maximum": lambda x, other: x.then("maximum", other),
     "minimum": minimum,
     "clamp": clamp,
-    "clamp_min": lambda x, min: clamp(x, min=min),
-    "clamp_max": lambda x, max: clamp(x, max=max),
+    "clamp_min": clamp,
+    "clamp_max": lambda x, max, **options: clamp(x, None, max, **options),
+    "round": round_to_even,
+    "trunc": trunc,
+    "fmod": lambda x, other: x - other * trunc(x / other),
+    "logaddexp": logaddexp,
+    "copy": lambda x, source: source,
+    "fill": lambda x, value: x.graph.constant(0) + value,
+    "zero": lambda x: x.graph.constant(0),
     "expm1": expm1,
     "exp2": lambda x: (x * log(2)).then("exp"),
     "log2": lambda x: x.then("log") / log(2),

@@ -131,6 +131,8 @@ class Printer:
             return f"a_{self.names[users[0]]}"
         if operation in _ACTIVATIONS and first in self._users_own:
             return f"{operation}_{self.names[first]}"
+        if operation == "slice" and first in self._users_own:
+            return f"{self.names[first]}_{value.detail // value.width + 1}"
         if operation == "sub" and value.operands[1].width == 1 < value.width:
             return "centred"
         if operation == "div" and first.width == 0:

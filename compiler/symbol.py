@@ -41,7 +41,7 @@ class Symbol:
 
     def __getattr__(self, name: str) -> Any:
         is_known = plain_name(name) in FUNCTIONS or name in ("zeros_like", "ones_like")
-        if not is_known or name.endswith("_") or name == "data":
+        if not is_known or name.endswith("_") or name in ("data", "copy", "fill", "zero"):
             raise AttributeError(f"uses {name}, which is not among the element-wise operations")
         return partial(self._call, plain_name(name))
 

@@ -53,7 +53,8 @@ def import_with_source(
     except Exception as error:
         if module not in known:  # or it would hide its own file, once that has been mended
             sys.modules.pop(module, None)
-        raise UserError(f"cannot load {name}, given as MODULE:CLASS: {error}") from error
+        form = "FILE.py:CLASS" if ".py:" in name else "MODULE:CLASS"
+        raise UserError(f"cannot load {name}, given as {form}: {error}") from error
     finally:
         sys.path[:], sys.dont_write_bytecode = before
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):

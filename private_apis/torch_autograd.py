@@ -52,3 +52,12 @@ def is_unused(storage: UntypedStorage) -> bool:
     Python's own reference count misses the tensors that autograd has saved.
     """
     return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
+def is_inside_function() -> bool:
+    """Whether, with gradients off, the forward pass of an `autograd.Function` is running.
+
+    It turns forward-mode differentiation off as well, which `torch.no_grad()` does not. Its result
+    shows no sign of it unless an input needs a gradient, and a first state often needs none.
+    """
+    return not torch._C._is_fwd_grad_enabled()

@@ -151,7 +151,7 @@ FORMULAS = {
     "vector product": lambda m, a, h: (a @ m.v).sigmoid().unsqueeze(1) * a.tanh(),
     "example product": lambda m, a, h: a.tanh() * torch.bmm(a[:, None], h[:, :, None])[:, 0].cos(),
     "constants": lambda m, a, h: torch.ones_like(a) - a.new_full(a.shape, 0.3) * a.tanh(),
-    "bias column": lambda m, a, h: torch.cat([a[:, 1:], a.new_ones(len(a), 1)], 1) @ m.M,
+    "bias column": lambda m, a, h: torch.cat([a[:, 1:], a.new_ones(len(a), 1)], 1).tanh() @ m.M,
     "in place": lambda m, a, h: F.relu(a.mul_(0.5).add_(h), inplace=True).tanh(),
     "unused": lambda m, a, h: h.new_zeros(h.shape) + m.v,
 }

@@ -52,7 +52,9 @@ def test_page(handgrad, page):
 
 
 def test_the_documented_cell_passes_compare(handgrad):
-    (code,) = [code for code in blocks(ROOT / "docs/extending.md", "python") if "Equations(" in code]
+    (code,) = [
+        code for code in blocks(ROOT / "docs/extending.md", "python") if "Equations(" in code
+    ]
     Path("coupled.py").write_text(code)
     outcome = handgrad("compare", "coupled:CoupledLSTM", "--bidirectional", "--packed")
     assert not outcome.failed, outcome.err

@@ -84,6 +84,16 @@ class Elements:
             raise Obstacle("treats each example in another way")
         return self._row(positions[0])
 
+    def _completed(self, examples: np.ndarray) -> np.ndarray:
+        """Weights that were joined to the examples' rows belong to those examples."""
+        is_weight = examples == self.batch
+        if is_weight.any():
+            indices: Sequence[np.ndarray] = np.indices(examples.shape, sparse=True)
+            for index in indices:
+                if index.size == self.batch and ((examples == index) | is_weight).all():
+                    return np.broadcast_to(index, examples.shape)
+        return examples
+
     def _order(self, examples: np.ndarray) -> np.ndarray:
         """(batch, n): for each example, where its numbers are in the flattened tensor."""
         counts = np.bincount(examples.ravel(), minlength=self.batch + 1)
@@ -151,6 +161,7 @@ class Elements:
         example = np.minimum.reduce(examples)
         if any(((own != example) & (own != self.batch)).any() for own in examples):
             raise Obstacle(MIXES)
+        example = self._completed(example)
         order = self._order(example)
 
         values = [self.number(x) if isinstance(x, Number) else x for x in given]
@@ -208,7 +219,7 @@ class Elements:
     def noise(self, kind: str, like: Tensor | Weight) -> Tensor:
         """Fresh random numbers for each step, in a tensor's shape."""
         if isinstance(like, Tensor):
-            _, example = self._split(like)
+            example = self._completed(self._split(like)[1])
             order = self._order(example)
             value = self.sources.noise(kind, order.shape[1])
             return self._placed(self._positions(value, value.width), order, example)

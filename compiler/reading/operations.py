@@ -125,9 +125,15 @@ def total(e: Elements, x: Tensor, dim: Axes = None, keepdim: bool = False) -> Te
     return e.reduce("sum", x, _axes(x, dim))
 
 
-def amax(e: Elements, x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
-    """Without a gradient, since a row may be cut into blocks that each hold a tie."""
+def _largest(e: Elements, x: Tensor, dim: Axes) -> Tensor:
     return e.each(FUNCTIONS["detach"], e.reduce("max", x, _axes(x, dim)))
+
+
+def amax(e: Elements, x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
+    """The mean of the numbers that equal the largest, so that they share its gradient."""
+    is_largest = e.each(FUNCTIONS["eq"], x, _largest(e, x, dim))
+    chosen = e.each(FUNCTIONS["where"], is_largest, x, 0)
+    return e.each(truediv, total(e, chosen, dim), total(e, is_largest, dim))
 
 
 def mean(e: Elements, x: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
@@ -173,7 +179,7 @@ def vector_norm(
 
 
 def normalize(e: Elements, x: Tensor, p: Any = 2, dim: Axes = 1, eps: Any = 1e-12) -> Tensor:
-    return e.each(truediv, x, e.each(FUNCTIONS["clamp_min"], norm(e, x, p, dim), eps))
+    return e.each(truediv, x, clamp("clamp", e, norm(e, x, p, dim), eps))
 
 
 def log_softmax(e: Elements, x: Tensor, dim: int) -> Tensor:
@@ -181,13 +187,13 @@ def log_softmax(e: Elements, x: Tensor, dim: int) -> Tensor:
 
 
 def logsumexp(e: Elements, x: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
-    largest = amax(e, x, dim)
+    largest = _largest(e, x, dim)
     powers = e.each(lambda x, m: (x - m).then("exp"), x, largest)
     return e.each(lambda sum, m: sum.then("log") + m, total(e, powers, dim), largest)
 
 
 def softmax(e: Elements, x: Tensor, dim: int) -> Tensor:
-    powers = e.each(lambda x, m: (x - m).then("exp"), x, amax(e, x, dim))
+    powers = e.each(lambda x, m: (x - m).then("exp"), x, _largest(e, x, dim))
     return e.each(mul, powers, e.each(FUNCTIONS["reciprocal"], total(e, powers, dim)))
 
 
@@ -268,6 +274,11 @@ def power(e: Elements, x: Operand, exponent: Any) -> Tensor:
     return e.each(FUNCTIONS["pow"], x, exponent)
 
 
+def clamp(name: str, e: Elements, x: Operand, *bounds: Any, **named: Any) -> Tensor:
+    are_tensors = any(isinstance(bound, Tensor | Weight) for bound in (*bounds, *named.values()))
+    return e.each(FUNCTIONS[name], x, *bounds, **named, has_tensor_bounds=are_tensors)
+
+
 def glu(e: Elements, x: Tensor, dim: int = -1) -> Tensor:
     return e.each(lambda a, b: a * b.then("sigmoid"), *x.chunk(2, dim))
 
@@ -325,6 +336,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "cumsum": cumsum,
     "sum": total,
     "mean": mean,
+    "amax": amax,
+    "var_mean": lambda e, x, dim, *rest, **options: (
+        var(e, x, dim, *rest, **options),
+        mean(e, x, dim),
+    ),
     "var": var,
     "std": std,
     "norm": norm,
@@ -339,6 +355,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "group_norm": group_norm,
     "batch_norm": batch_norm,
     "pow": power,
+    **{name: partial(clamp, name) for name in ("clamp", "clamp_min", "clamp_max")},
     "glu": glu,
     "prelu": prelu,
     "max": partial(extreme, "maximum"),

@@ -1,26 +1,27 @@
 """Finds all that a cell's code can reach: its attributes, and the variables that it names."""
 
-import builtins
+import dis
+import logging
 import random
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-MOST_ITEMS = 1000  # a longer container is watched by its length alone
+MOST_ITEMS = 1000  # a longer container is watched by its length and its last item
 DEEPEST = 6  # how many other objects may lie between a module and what is watched
 PLAIN = (int, float, str, bytes, type(None), torch.dtype, torch.device, np.generic)
 _MISSING, _EMPTY_CELL = object(), CellType()
 _LIBRARIES = frozenset({"torch", "numpy", *sys.stdlib_module_names})
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, Iterator)
-_OUTSIDE_WORLD = frozenset({"random", "numpy.random", "time"})
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator, Iterator)
+_OUTSIDE_WORLD = frozenset({"random", "numpy.random", "time", "logging"})
 
 
 class Variable:
@@ -33,9 +34,12 @@ class Variable:
         if isinstance(self.holder, CellType):
             is_empty = self.holder == _EMPTY_CELL
             yield _MISSING if is_empty else self.holder.cell_contents
+        elif isinstance(self.holder, dict):
+            yield self.holder.get(self.name, _MISSING)
+        elif isinstance(self.holder, type | ModuleType):
+            yield vars(self.holder).get(self.name, _MISSING)
         else:
-            entries = self.holder if isinstance(self.holder, dict) else vars(self.holder)
-            yield entries.get(self.name, _MISSING)
+            yield getattr(self.holder, self.name, _MISSING)
 
     def restore(self, value: Any) -> None:
         if value is next(iter(self)) or value is _MISSING:
@@ -55,6 +59,8 @@ class Reach:
         self.variables: list[Variable] = []
         self.long: list[Any] = []
         self.arrays: list[np.ndarray] = []
+        self.generators: list[Any] = []
+        self.lazy: list[Any] = []
         self._seen: set[int] = set()
         self._names = {"forward", "__call__"}  # every name in the code that has been reached
         self._namespaces: list[Any] = []  # classes and modules, whose entries count only if named
@@ -89,6 +95,9 @@ class Reach:
         )
         if isinstance(x, _GENERATORS) or isinstance(owner, _GENERATORS):
             self._suspects[name] = f"takes values from {name}, which has a state of its own"
+            self.generators.append(x if isinstance(x, _GENERATORS) else owner)
+        elif isinstance(x, logging.Logger):
+            self._suspects[name] = "writes to a log"
         elif isinstance(x, ModuleType) and x.__name__ in _OUTSIDE_WORLD:
             self._suspects[name] = f"uses the module {x.__name__}"
         elif isinstance(x, Tensor):
@@ -117,14 +126,20 @@ class Reach:
         elif isinstance(x, type):
             self._namespaces += [kind for kind in x.__mro__ if not _is_library(kind.__module__)]
         elif isinstance(x, LazyModuleMixin):
-            pass  # its first call rebuilds it, which must not be undone
+            self.lazy.append(x)  # its first call rebuilds it, which must not be undone
         elif isinstance(x, nn.Module):
             self.modules.append(x)
+            if isinstance(x, torch.jit.ScriptModule):
+                self._suspects["forward"] = "is in TorchScript"
             self._visit(type(x), name, 0)
             self._visit(vars(x), name, 0)
-        elif hasattr(x, "__dict__") and type(x).__module__ != "logging":
+        else:
             self._visit(type(x), name, depth)
-            self._visit(vars(x), name, depth + 1)
+            self._visit(getattr(x, "__dict__", None), name, depth + 1)
+            slots = [vars(kind).get("__slots__", ()) for kind in type(x).__mro__]
+            for slot in {slot for own in slots if not isinstance(own, str) for slot in own}:
+                self.variables.append(Variable(x, slot))
+                self._visit(getattr(x, slot, None), slot, depth + 1)
 
     def _look_into_container(self, x: Any, name: str, depth: int) -> None:
         if len(x) > MOST_ITEMS:
@@ -140,12 +155,16 @@ class Reach:
         if _is_library(function.__module__ or ""):
             return
         names = _names_in(function.__code__)
-        self._names |= {*names, *function.__code__.co_freevars}
-        for name in names.intersection(function.__globals__):
+        self._names |= {*names.all, *function.__code__.co_freevars}
+        for name in names.globals.intersection(function.__globals__):
             self.variables.append(Variable(function.__globals__, name))
             self._visit(function.__globals__[name], name, 1)
-        if "print" in names and function.__globals__.get("print", print) is builtins.print:
-            self._suspects["print"] = "prints"
+        for name in names.imports:
+            self._visit(sys.modules.get(name), name, 1)
+        for name, verb in (("print", "prints"), ("open", "opens a file")):
+            if name in names.globals and name not in function.__globals__:
+                self._suspects[name] = verb
+        self._visit(vars(function), "", depth)
         cells: Iterable[CellType] = function.__closure__ or ()
         for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
             self.variables.append(Variable(cell, name))
@@ -157,7 +176,17 @@ def _is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES
 
 
+class _Names(NamedTuple):
+    all: frozenset[str]  # attributes too
+    globals: frozenset[str]
+    imports: frozenset[str]
+
+
 @lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> frozenset[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return frozenset(code.co_names).union(*inner)
+def _names_in(code: CodeType) -> _Names:
+    def arguments_of(operation: str) -> frozenset[str]:
+        return frozenset(i.argval for i in dis.get_instructions(code) if operation in i.opname)
+
+    own = _Names(frozenset(code.co_names), arguments_of("_GLOBAL"), arguments_of("IMPORT_NAME"))
+    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return _Names(*(frozenset().union(*group) for group in zip(own, *inner, strict=True)))

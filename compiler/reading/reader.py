@@ -13,7 +13,16 @@ from handgrad.compiler.reading.chance import DRAWS
 from handgrad.compiler.reading.elements import Elements
 from handgrad.compiler.reading.operations import OPERATIONS
 from handgrad.compiler.reading.sources import Number, Sources, Weight
-from handgrad.compiler.reading.tape import NUMBER, TENSOR, UNKNOWN, Note, Tape, name_of, places_in
+from handgrad.compiler.reading.tape import (
+    NUMBER,
+    TENSOR,
+    UNKNOWN,
+    Note,
+    Tape,
+    name_of,
+    places_in,
+    tensors_in,
+)
 
 
 def _names(text: str) -> frozenset[str]:
@@ -84,7 +93,7 @@ class Reader:
         if place in self._labels:
             return self._labels[place]
         if not self._outside.get(place, True):
-            raise Obstacle("uses a tensor from code that cannot be followed, such as TorchScript")
+            raise Obstacle("uses a tensor from unseen code, such as TorchScript, NumPy or Variable")
         tensor = self.tape.tensors[place]
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
             raise Obstacle("uses a sparse tensor, or a subclass of Tensor")
@@ -109,6 +118,8 @@ class Reader:
 
     def _follow(self, note: Note) -> None:
         name = name_of(note.function)
+        if note.gradient == "own" or name == "register_hook":
+            raise Obstacle("sets its own gradient, with an autograd.Function or a hook")
         arguments = [self._decoded(x) for x in note.arguments]
         options = {"dim" if key == "axis" else key: self._decoded(x) for key, x in note.options}
         for first in ("input", "tensors"):
@@ -134,8 +145,8 @@ class Reader:
             return
         if results is None:
             return
-        if not note.has_gradient:
-            results = self._without_gradient(results, places, is_in_place)
+        if note.gradient == "none":
+            results = self._without_gradient(results, is_in_place)
         if is_in_place:
             self._overwrite(note.arguments[0][1], results)
             return
@@ -152,7 +163,7 @@ class Reader:
     def _compute(self, note: Note, name: str, arguments: list[Any], options: Any) -> Any:
         plain, elements = plain_name(name), self.elements
         if note.results is None and name != "__setitem__":
-            raise Obstacle("looks at the numbers in a tensor, as a Python branch on them does")
+            raise Obstacle("asks about a tensor in Python, as a branch on its values does")
         for x in _flattened([arguments, list(options.values())]):
             if isinstance(x, _Unknown):
                 raise Obstacle(f"uses a {x.kind} as an argument")
@@ -208,9 +219,9 @@ class Reader:
             raise Obstacle("pads with other than a constant")
         return torch.nn.functional.pad(x, pad, value=int(self.elements.labels(value or 0.0)))
 
-    def _without_gradient(self, results: Any, places: list[int], is_in_place: bool) -> list[Tensor]:
-        if is_in_place or any(map(self.tape.has_own_gradient, places)):
-            raise Obstacle("sets its own gradient, as an autograd.Function does")
+    def _without_gradient(self, results: Any, is_in_place: bool) -> list[Tensor]:
+        if is_in_place:
+            raise Obstacle("changes a tensor in place under torch.no_grad()")
         return [self.elements.each(FUNCTIONS["detach"], labels) for labels in _as_list(results)]
 
     def _assign(self, place: int, labels: Tensor, is_moved: bool) -> None:
@@ -261,11 +272,28 @@ class Reader:
             raise Obstacle("changes a tensor in place that shares its memory with another")
         own.copy_(labels.reshape(shape).clone())
 
+    def _only_clamps(self, note: Note) -> bool:
+        """A weight that is clamped before anything reads it is the same at every step."""
+        operands = tensors_in((*note.arguments, *(x for _, x in note.options)))
+        if not plain_name(name_of(note.function)).startswith("clamp") or len(operands) > 1:
+            return False
+        same = set(self._sharing_memory(operands[0], range(len(self.tape.tensors))))
+        for earlier in map(Note._make, self.tape.notes[: self.tape.notes.index(note)]):
+            read = tensors_in((*earlier.arguments, *(x for _, x in earlier.options)))
+            if same.intersection(read) and plain_name(name_of(earlier.function)) != "detach":
+                return False
+        return not same.intersection(self._fillings)
+
     def _note_weight(
         self, note: Note, name: str, arguments: list[Any], options: Any, is_in_place: bool
     ) -> None:
         """torch has computed it. What is left is to notice a tensor with one number everywhere."""
-        if is_in_place and arguments and isinstance(arguments[0], Weight):
+        if (
+            is_in_place
+            and arguments
+            and isinstance(arguments[0], Weight)
+            and not self._only_clamps(note)
+        ):
             for place in self._check_change(arguments[0].place):
                 self._fillings.pop(place, None)
         kind = name.removeprefix("new_").removesuffix("_like")

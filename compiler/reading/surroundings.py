@@ -5,8 +5,10 @@ remembers must run in the Python loop.
 """
 
 import random
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -39,7 +41,11 @@ class Surroundings:
         return list(chain.from_iterable(self._views))
 
     def _summary_now(self) -> list[Any]:
-        return [*map(len, self._reach.long), *(array.tobytes() for array in self._reach.arrays)]
+        ends = [
+            (len(x), id(x[-1]) if x and isinstance(x, list | deque) else 0)
+            for x in self._reach.long
+        ]
+        return [*ends, *(array.tobytes() for array in self._reach.arrays)]
 
     def is_current(self) -> bool:
         return _identical(self._values_now(), self._values) and self._summary_now() == self._summary
@@ -53,8 +59,7 @@ class Surroundings:
 
     def check_unchanged(self, tape: Tape) -> None:
         if not self.is_current() and (name := self._changed_by(tape)):
-            file, line = tape.lines[0] if tape.lines else ("", 0)
-            raise Obstacle(f"changes {name} at each step, near {file}:{line}")
+            raise Obstacle(f"changes {name} at each step")
 
     def _changed_by(self, tape: Tape) -> str | None:
         """What the step on the tape has changed that the next step could notice, if anything.
@@ -83,27 +88,41 @@ class Surroundings:
     @contextmanager
     def undoing(self) -> Iterator[None]:
         """Whatever the block does to the cell is undone, so that the cell can be tried out."""
-        containers, variables = self._reach.containers, self._reach.variables
-        contents = [container.copy() for container in containers]
-        values = [next(iter(variable)) for variable in variables]
-        buffers = [
-            x for x in self.tensors.values() if not x.requires_grad and x.layout == torch.strided
+        reach = self._reach
+        containers = [*reach.containers, *(x for x in reach.long if not isinstance(x, tuple))]
+        undo: list[Callable[[], Any]] = [partial(_restore, x, x.copy()) for x in containers]
+        undo += [partial(variable.restore, next(iter(variable))) for variable in reach.variables]
+        undo += [partial(np.copyto, x, x.copy()) for x in reach.arrays if x.flags.writeable]
+        undo += map(_rewinder, [random, np.random, *reach.generators])
+        undo += [x.reset_running_stats for x in reach.lazy if hasattr(x, "reset_running_stats")]
+        with_numbers = [
+            x for x in self.tensors.values() if x.layout == torch.strided and not x.is_meta
         ]
-        numbers = [buffer.clone() for buffer in buffers]
-        pythons_chance, numpys_chance = random.getstate(), np.random.get_state()
+        undo += [partial(_restore_numbers, x, x.detach().clone()) for x in with_numbers]
         try:
-            with random_state_kept({x.device for x in self.tensors.values() if not x.is_meta}):
+            with random_state_kept({x.device for x in with_numbers}):
                 yield
         finally:
-            random.setstate(pythons_chance)
-            np.random.set_state(numpys_chance)
-            for container, content in zip(containers, contents, strict=True):
-                _restore(container, content)
-            for variable, value in zip(variables, values, strict=True):
-                variable.restore(value)
-            for buffer, old in zip(buffers, numbers, strict=True):
-                if not buffer.is_meta and not torch.equal(buffer, old):
-                    buffer.data.copy_(old)
+            for step in undo:
+                step()
+
+
+def _rewinder(generator: Any) -> Callable[[], Any]:
+    """Puts a source of random numbers back to where it is now. An iterator cannot be."""
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if hasattr(generator, "getstate"):
+        return partial(generator.setstate, generator.getstate())
+    if hasattr(generator, "get_state"):
+        return partial(generator.set_state, generator.get_state())
+    return lambda: None
+
+
+def _restore_numbers(tensor: Tensor, old: Tensor) -> None:
+    if tensor.shape != old.shape:
+        tensor.data = old
+    elif not torch.equal(tensor, old):
+        tensor.data.copy_(old)
 
 
 def _view(container: Any) -> Iterable[Any]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from handgrad.compiler.functions import FUNCTIONS, is_random, plain_name
+from handgrad.private_apis.torch_autograd import is_inside_function
 
 TORCH_FOLDER = str(Path(torch.__file__).parent)
 TENSOR, NUMBER, UNKNOWN = "tensor", "number", "unknown"
@@ -36,7 +37,7 @@ class Note(NamedTuple):
     arguments: tuple[Any, ...]
     options: tuple[tuple[str, Any], ...]
     results: Any
-    has_gradient: bool  # False under torch.no_grad()
+    gradient: str  # "usual", "none" under torch.no_grad(), or "own" inside an autograd.Function
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -83,8 +84,10 @@ class Tape(TorchFunctionMode):
         if kwargs:
             options = tuple([(key, self._encoded(x, has_quantities)) for key, x in kwargs.items()])
         result = function(*args, **kwargs or {})
-        has_gradient = torch.is_grad_enabled() or self._without_gradient
-        self.notes.append((function, arguments, options, self._results(result), has_gradient))
+        gradient = "usual"
+        if not (torch.is_grad_enabled() or self._without_gradient):
+            gradient = "own" if is_inside_function() else "none"
+        self.notes.append((function, arguments, options, self._results(result), gradient))
         frame = sys._getframe(1)
         while frame.f_code.co_filename.startswith(TORCH_FOLDER) and frame.f_back:
             frame = frame.f_back
@@ -144,32 +147,22 @@ class Tape(TorchFunctionMode):
         """Whether the step made it, and neither from its arguments nor by chance."""
         varying = set(range(self.arguments))
         for function, arguments, options, results, _ in self.notes:
-            operands = _tensors_in((*arguments, *(x for _, x in options)))
+            operands = tensors_in((*arguments, *(x for _, x in options)))
             if is_random(name_of(function)) or varying.intersection(operands):
                 varying.update(places_in(results) or operands[:1])
         return self.has(tensor) and self.place(tensor) not in varying
 
-    def has_own_gradient(self, place: int) -> bool:
-        """True of a tensor that an autograd.Function made, in a call without gradients."""
-        return self.tensors[place].grad_fn is not None
-
     def signature(self) -> tuple[Any, ...]:
         """All that the step's graph depends on."""
-        own_gradients = [
-            self.has_own_gradient(place)
-            for *_, results, has_gradient in self.notes
-            if not has_gradient
-            for place in places_in(results)
-        ]
-        return tuple(self.notes), tuple(self.shapes), tuple(self.outside), tuple(own_gradients)
+        return tuple(self.notes), tuple(self.shapes), tuple(self.outside)
 
 
-def _tensors_in(encoded: Any) -> list[int]:
+def tensors_in(encoded: Any) -> list[int]:
     if not isinstance(encoded, tuple):
         return []
     if encoded[:1] == (TENSOR,):
         return [encoded[1]]
-    return [place for item in encoded for place in _tensors_in(item)]
+    return [place for item in encoded for place in tensors_in(item)]
 
 
 def places_in(results: Any) -> list[int]:

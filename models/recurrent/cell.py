@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from handgrad.compiler.steps import equal_steps
-from handgrad.models.recurrent.driver import refuse_tracing
+from handgrad.models.recurrent.driver import outside_compiled_graph, refuse_tracing
 from handgrad.models.recurrent.module import RecurrentModule, State
 
 
@@ -34,8 +33,9 @@ class RecurrentCell(RecurrentModule, nn.RNNCellBase):
         self.reset_parameters()
 
     def forward(self, input: Tensor, hx: State | None = None) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(RecurrentCell.forward)(self, input, hx)
+        return outside_compiled_graph(self._forward, input, hx)
+
+    def _forward(self, input: Tensor, hx: State | None) -> Any:
         refuse_tracing(self, input)
         given = hx if isinstance(hx, tuple | list) else (hx,)
         for tensor in (input, *given):

@@ -1,5 +1,6 @@
 """What every recurrent layer shares: any input as rows, stacked layers, and both directions."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,8 @@ from handgrad.compiler.steps import Steps, equal_steps
 from handgrad.models.layers.dropout import DROPOUT
 
 Final = TypeVar("Final")
+Result = TypeVar("Result")
+_uncompiled: list[Callable[..., Any]] = []
 
 
 class Rows(NamedTuple):
@@ -93,6 +96,18 @@ def through_layers(
             output = torch.cat([output, reverse(backwards)], dim=1)
         x = output
     return x, finals
+
+
+def outside_compiled_graph(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call a function where `torch.compile` does not look, as torch.nn's recurrent layers run.
+
+    Its machinery takes a second to import, and can be at work only if it has been imported.
+    """
+    if "torch._dynamo" not in sys.modules:
+        return function(*arguments)
+    if not _uncompiled:
+        _uncompiled.append(torch.compiler.disable(lambda function, arguments: function(*arguments)))
+    return _uncompiled[0](function, arguments)
 
 
 def refuse_tracing(layer: nn.Module, x: Tensor) -> None:

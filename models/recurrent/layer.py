@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from handgrad.errors import UserError, require_positive
-from handgrad.models.recurrent.driver import Rows, through_layers
+from handgrad.models.recurrent.driver import Rows, outside_compiled_graph, through_layers
 from handgrad.models.recurrent.engines.bridge import autocasting
 from handgrad.models.recurrent.module import WEIGHTS, RecurrentModule, State
 from handgrad.private_apis.torch_modules import list_recurrent_weights
@@ -78,8 +78,9 @@ class RecurrentLayer(RecurrentModule, nn.RNNBase):
         """Nothing to do: only cuDNN wants its weights in one block of memory."""
 
     def forward(self, input: Tensor | PackedSequence, hx: State | None = None) -> tuple[Any, Any]:
-        if torch.compiler.is_dynamo_compiling():  # stay out of the graph, as torch.nn's layers do
-            return torch.compiler.disable(RecurrentLayer.forward)(self, input, hx)
+        return outside_compiled_graph(self._forward, input, hx)
+
+    def _forward(self, input: Tensor | PackedSequence, hx: State | None) -> tuple[Any, Any]:
         if isinstance(input, PackedSequence):
             if input.data.dim() != 2:
                 raise RuntimeError(
@@ -87,12 +88,8 @@ class RecurrentLayer(RecurrentModule, nn.RNNBase):
                 )
         elif input.dim() not in (2, 3):
             raise ValueError(f"{self.class_name}: expected 2-D or 3-D input, got {input.dim()}-D")
-        rows = Rows.of(
-            self,
-            input,
-            self.batch_first,
-            is_batched=isinstance(input, PackedSequence) or input.dim() == 3,
-        )
+        is_batched = isinstance(input, PackedSequence) or input.dim() == 3
+        rows = Rows.of(self, input, self.batch_first, is_batched)
         initial = None
         if hx is not None:  # each is (layers · directions, batch, size)
             batch = (rows.steps.batch,) if rows.is_batched else ()

@@ -26,24 +26,30 @@ class Recording:
         self.states: Sequence[str] = ()  # which of the values are states, and which are gates
         self.gates: Sequence[str] = ()
         self._pass = NO_BACKWARD_PASS  # the backward pass that the gradients are from
-        self._totals: dict[tuple[str, int], Tensor] = {}  # by state and step
+        self._totals: dict[tuple[int, int], Tensor] = {}  # by the state's place, and the step
         self._incoming: list[Tensor] = []
 
     def watch(self, values: Sequence[Mapping[str, Tensor]]) -> None:
+        for t, step in enumerate(values):
+            self.watch_states(t, [step[name] for name in self.states])
+        self.keep(values)
+
+    def watch_states(self, t: int, states: Sequence[Tensor]) -> None:
         """Under autograd, the gradient of a state in the graph is already the total."""
+        for place, state in enumerate(states):
+            if state.requires_grad:
+                state.register_hook(partial(self._receive, place, t))
+
+    def keep(self, values: Sequence[Mapping[str, Tensor]]) -> None:
         self._values = {
             name: torch.cat([step[name].detach() for step in values]) for name in values[0]
         }
-        for t, step in enumerate(values):
-            for name in self.states:
-                if step[name].requires_grad:
-                    step[name].register_hook(partial(self._receive, name, t))
         self._start()
 
-    def _receive(self, name: str, t: int, total: Tensor | None) -> None:
+    def _receive(self, place: int, t: int, total: Tensor | None) -> None:
         self._notice_backward()
         if total is not None:
-            self._totals[name, t] = total.detach()
+            self._totals[place, t] = total.detach()
 
     def _start(self) -> None:
         # Activation checkpointing repeats a call during backward. That counts only if it is the
@@ -66,15 +72,19 @@ class Recording:
     def grads(self) -> dict[str, Tensor]:
         if self._pass == NO_BACKWARD_PASS:
             return {}
-        states = [self._values[name] for name in self.states]
+        states = {name: self._values[name] for name in self.states if name in self._values}
         if self._incoming:  # add the paths inside a step, such as from c to h
-            totals = torch.autograd.grad(states, states, self._incoming, retain_graph=True)
+            rows = list(states.values())
+            found = torch.autograd.grad(rows, rows, self._incoming, retain_graph=True)
+            totals = dict(zip(states, found, strict=True))
         else:
-            totals = tuple(map(torch.zeros_like, states))
-            pieces = dict(zip(self.states, map(self.steps.split, totals), strict=True))
-            for (name, t), total in self._totals.items():
-                pieces[name][t].copy_(total)
-        return dict(zip(self.states, map(self._arrange, totals), strict=True))
+            totals = {name: torch.zeros_like(rows) for name, rows in states.items()}
+            pieces = {name: self.steps.split(rows) for name, rows in totals.items()}
+            names = dict(enumerate(self.states))
+            for (place, t), total in self._totals.items():
+                if names.get(place) in pieces:
+                    pieces[names[place]][t].copy_(total)
+        return {name: self._arrange(rows) for name, rows in totals.items()}
 
     def _arrange(self, rows: Tensor) -> Tensor:
         rows = rows.detach()

@@ -128,3 +128,14 @@ def test_commands(handgrad):
 def test_calls(handgrad):
     timings = json.loads(handgrad("bench", "calls", "--json").out)["calls"]
     assert sum(timing["plain_seconds"] is not None for timing in timings) == 10
+
+
+def test_plain_cells(handgrad):
+    words = ["bench", "plain", "--cell=lstm", "--cell=min_gru", "--shape=100,2,3,8", "--seconds=0"]
+    timings = json.loads(handgrad(*words, "--json").out)["plain"]["timings"]
+    assert [(t["cell"], t["engine"]) for t in timings] == [
+        ("lstm", "compiled"),
+        ("min_gru", "compiled"),
+    ]
+    assert [t["over_built_in"] is None for t in timings] == [False, True]
+    assert "as long as the built-in one" in handgrad(*words).out

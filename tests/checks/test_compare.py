@@ -213,8 +213,9 @@ OtherNames = own_lstm(
 
 
 def test_own_equations_with_torchs_weights_are_compared_with_torch(handgrad):
-    (wrong,) = results(handgrad, f"{__name__}:WrongCandidate")
-    assert (wrong["ok"], wrong["first_difference"]["tensor"]) == (False, "g of l0")
+    by_autograd, compiled = results(handgrad, f"{__name__}:WrongCandidate")
+    for wrong in (by_autograd, compiled):
+        assert (wrong["ok"], wrong["first_difference"]["tensor"]) == (False, "g of l0")
     for name in ("ForgetFirst", "OtherNames"):
-        (right,) = results(handgrad, f"{__name__}:{name}", "--steps", "4")
-        assert (right["ok"], right["reference"]) == (True, "torch.nn")
+        found = results(handgrad, f"{__name__}:{name}", "--steps", "4")
+        assert {(right["ok"], right["reference"]) for right in found} == {(True, "torch.nn")}

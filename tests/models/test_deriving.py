@@ -1,5 +1,8 @@
 """What `handgrad derive` prints is run, and compared with autograd."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -40,3 +43,28 @@ def test_each_operation(name):
 def test_whole_cells(kind):
     cell = kind(3, 8).double()
     assert_right(backward_source(cell, leaf(5, 3)), cell)
+
+
+def test_the_command(handgrad):
+    outcome = handgrad("derive", "plain_cells:Normalised", "--input-size=3", "--hidden-size=8")
+    assert "da_f = df * f * (1 - f)" in outcome.out
+    assert_right(outcome.out, Normalised(3, 8).double())
+
+
+def test_the_command_takes_equations_too(handgrad):
+    outcome = handgrad("derive", "handgrad.models:LSTM")
+    assert "di = dc_total * g" in outcome.out
+
+
+def test_the_command_names_what_it_cannot_derive(handgrad):
+    Path("mixing.py").write_text(
+        "import torch\n"
+        "class Cell(torch.nn.RNNCell):\n"
+        "    def forward(self, x, h):\n"
+        "        return h - h.mean(0)\n"
+    )
+    outcome = handgrad("derive", "mixing.py:Cell")
+    assert outcome.failed
+    assert re.fullmatch(
+        r"error: cannot derive Cell, as the cell mixes examples, .*mixing.py:4", outcome.err
+    )

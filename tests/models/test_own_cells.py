@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from handgrad.errors import UserError
 from handgrad.models import LSTM, RNN, Equations, PeepholeLSTM, RecurrentLayer, trace
-from support import ENGINES, HAND_DERIVED, assert_same, leaf, twins
+from support import ENGINES, HAND_DERIVED, EveryOperation, assert_same, leaf, twins
 
 SHARPNESS = 1.0
 
@@ -55,6 +55,14 @@ def test_step_alone_gives_layers_directions_packing_and_trace():
     torch.testing.assert_close(steps["l1"].values["h"][1, 0], h[2, 0])
     with pytest.raises(UserError, match="has no step_backward"):
         layer_with(equations, "manual")(x)
+
+
+@pytest.mark.parametrize("kind", [LSTM, EveryOperation])
+def test_the_compiler_derives_a_missing_step_backward(kind):
+    equations = replace(kind.equations, step_backward=None)
+    layer = layer_with(equations, "auto", num_layers=2)
+    assert_same(layer, layer_with(equations, "autograd", num_layers=2), leaf(4, 2, 3))
+    assert layer.engine_used == "compiled"
 
 
 @pytest.mark.parametrize("engine", HAND_DERIVED)

@@ -3,6 +3,7 @@
 import pickle
 import random
 from copy import deepcopy
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -193,7 +194,87 @@ def test_a_cell_that_cannot_run_is_named_with_its_own_error():
         Recurrent(Normalised(3, HIDDEN))(torch.randn(5, 2, 4))
 
 
+@dataclass(frozen=True)
+class Fields:
+    y: torch.Tensor
+    z: torch.Tensor | None
+
+
+@pytest.mark.parametrize(
+    ("first", "unpack", "pack"),
+    [
+        (lambda y: (y, None), lambda s: s, lambda y, z: (y, z)),
+        (lambda y: Fields(y, y), lambda s: (s.y, s.z), Fields),
+        (lambda y: {"z": y, "y": 2 * y}, lambda s: (s["y"], s["z"]), lambda y, z: {"y": y, "z": z}),
+    ],
+)
+def test_other_kinds_of_state(first, unpack, pack):
+    class Cell(Base):
+        def forward(self, x, state):
+            y, z = unpack(state)
+            y, z = self.step(x, y, -y if z is None else z)
+            return y, pack(y, z)
+
+    layer, x, state = Recurrent(Cell(), engine="compiled"), leaf(5, 3, 3), first(leaf(3, HIDDEN))
+    (found, final), (expected, right) = layer(x, state), loop(layer.cell, x, state)
+    torch.testing.assert_close((found, unpack(final)), (expected, unpack(right)))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_torchscript_runs_in_the_loop():
+    class Scripted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.hidden_size, self.linear = HIDDEN, nn.Linear(3, HIDDEN).double()
+
+        def forward(self, x, h):
+            h = torch.tanh(self.linear(x) + h)
+            return h, h
+
+    assert_as_loop(Recurrent(torch.jit.script(Scripted())), "autograd")
+
+
 # It is never wrong
+
+CORNERS = {
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "leaky_relu": F.leaky_relu,
+    "elu": F.elu,
+    "hardtanh": F.hardtanh,
+    "hardsigmoid": F.hardsigmoid,
+    "hardswish": F.hardswish,
+    "softshrink": F.softshrink,
+    "hardshrink": F.hardshrink,
+    "abs": torch.abs,
+    "clamp": lambda a: a.clamp(-1, 0.5) + a.clamp_min(0) + a.clamp_max(3),
+    "clamp to tensors": lambda a: a.clamp(torch.zeros_like(a), a.new_ones(())),
+    "round": lambda a: a * a.round() + a.fmod(2),
+    "amax": lambda a: a.abs() / a.clamp(max=6.5).abs().amax(1, keepdim=True),
+    "logaddexp": lambda a: torch.logaddexp(a, -a),
+    "norm": lambda a: F.normalize(0 * a) + (0 * a).norm(dim=1, keepdim=True) + a,
+}
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_gradients_at_corners_are_torchs(name):
+    class Cell(nn.Module):
+        hidden_size = 12
+
+        def forward(self, x, h):
+            return (CORNERS[name](x) + h,) * 2
+
+    x = torch.tensor([-6, -3, -2.5, -1, -0.5, 0, 0.5, 1, 1.5, 3, 6, 0]).double().expand(2, 2, -1)
+    assert_as_loop(Recurrent(Cell()), x=x.clone().requires_grad_())
+
+
+def test_a_weight_that_is_clamped_in_place():
+    def clamping(m, a, h):
+        m.v.data.clamp_(-0.2, 0.2)
+        return (a + m.v * h).tanh()
+
+    assert_as_loop(formula(clamping))
+
 
 SCALE = 1.0
 
@@ -288,13 +369,41 @@ def _with_a_hook(m, a, h):
     return a.tanh()
 
 
+def _with_a_hook_on_the_state(m, a, h):
+    if h.requires_grad:
+        h.register_hook(lambda d: d.clamp(-0.1, 0.1))
+    return (a + h).tanh()
+
+
+def _importing(m, a, h):
+    import random
+
+    return a.tanh() * (random.random() < 2)
+
+
+@dataclass(slots=True)
+class Clock:
+    n: int = 0
+
+
+def _counting_in_slots(m, a, h):
+    m.clock.n += 1
+    return a.tanh() / m.clock.n
+
+
 NOT_COMPILABLE = {
     "mixes examples": lambda m, a, h: (a - a.mean(0)).tanh(),
     "in flip|treats each|mixes": lambda m, a, h: a.flip(0).tanh(),
     "branch": lambda m, a, h: a.tanh() if a[0, 0].item() > 0 else a.sigmoid(),
     "in conv1d": lambda m, a, h: F.conv1d(a[:, None], m.v[None, None, :3], padding=1)[:, 0],
     "own gradient": lambda m, a, h: Spike.apply(a),
-    "own gradient|cannot be followed": lambda m, a, h: Reversed.apply(a).tanh(),
+    "own gradient, with": lambda m, a, h: a.tanh() + Spike.apply(h - 0.1),
+    "autograd.Function or": lambda m, a, h: a.tanh() + Reversed.apply(h),
+    "in requires_grad": _with_a_hook_on_the_state,
+    "uses the module random": _importing,
+    "changes `n`": _counting_in_slots,
+    "weights or buffers": lambda m, a, h: a.tanh() * m.v.data.mul_(0.9).clone(),
+    "own gradient|unseen code": lambda m, a, h: Reversed.apply(a).tanh(),
     "in numpy": lambda m, a, h: a * torch.from_numpy(np.tanh(a.detach().numpy())),
     "all examples share": lambda m, a, h: a.tanh() @ F.dropout(m.M),
     "in argsort": lambda m, a, h: a.gather(1, a.argsort(1)).tanh(),
@@ -311,6 +420,7 @@ NOT_COMPILABLE = {
 def test_what_cannot_be_compiled_runs_in_the_loop(reason):
     cell = Formula(NOT_COMPILABLE[reason]).double()
     cell.t, cell.seen, cell.last = 0, [], torch.zeros(())
+    cell.clock = Clock()
     cell.register_buffer("count", torch.zeros(()))
     oracle, named = deepcopy(cell), deepcopy(cell)
     assert_as_loop(Recurrent(cell), "autograd", oracle=oracle)
@@ -398,6 +508,31 @@ def test_second_derivatives_and_transforms():
     torch.testing.assert_close(torch.func.grad(lambda x: layer(x)[0].sum())(x), expected)
     found = torch.autograd.grad(checkpoint(layer, x, use_reentrant=False)[0].sum(), x)
     torch.testing.assert_close(found[0], expected)
+
+
+def test_inside_a_compiled_model():
+    layer, x = Recurrent(TwoProducts(3, HIDDEN).double()), leaf(3, 2, 3)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: layer(x.sin())[0].cos(), backend="aot_eager")
+    torch.testing.assert_close(compiled(x), layer(x.sin())[0].cos())
+    assert layer.engine_used == "compiled"
+
+
+def test_trace_of_a_state_that_is_changed_in_place():
+    class Leaky(Base):
+        def forward(self, x, h):
+            h *= 0.5
+            h += self.linear.bias[:HIDDEN]
+            return h
+
+    layer = Recurrent(Leaky())
+    with trace(layer) as steps:
+        layer(leaf(3, 1, 3))[1].sum().backward()
+    bias = layer.cell.linear.bias[0].item()
+    assert steps["l0"].grads["h"][:, 0, 0].tolist() == [0.25, 0.5, 1]
+    assert steps["l0"].values["h"][:, 0, 0].tolist() == pytest.approx(
+        [bias, 1.5 * bias, 1.75 * bias]
+    )
 
 
 def test_copies_and_inference_mode():

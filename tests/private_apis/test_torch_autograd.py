@@ -61,3 +61,18 @@ def test_memory_that_autograd_has_saved_is_in_use():
     assert not private.is_unused(storage)
     del loss
     assert private.is_unused(storage)
+
+
+def test_an_autograd_function_is_told_from_no_grad():
+    seen = []
+
+    class Looking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(private.is_inside_function())
+            return -x
+
+    Looking.apply(torch.ones(1))
+    with torch.no_grad():
+        seen.append(private.is_inside_function())
+    assert seen == [True, False]

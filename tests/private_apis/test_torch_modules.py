@@ -1,7 +1,13 @@
+import pytest
 import torch
 from torch import nn
 
-from handgrad.private_apis.torch_modules import list_recurrent_weights, take_over
+from handgrad.private_apis.torch_modules import (
+    has_global_hooks,
+    has_hook_that_matters,
+    list_recurrent_weights,
+    take_over,
+)
 
 
 def test_listed_weights_are_those_that_torch_reports():
@@ -23,3 +29,15 @@ def test_a_module_takes_over_weights_mode_and_hooks():
     handle.remove()
     new(x)
     assert calls == [new, old]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_hooks_are_noticed_but_not_that_of_weight_norm():
+    module = nn.utils.weight_norm(nn.Linear(2, 2))
+    assert not has_hook_that_matters(module)
+    for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+        with getattr(module, f"register_{kind}_hook")(print):
+            assert has_hook_that_matters(module)
+        assert not has_global_hooks()
+        with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
+            assert has_global_hooks()

@@ -39,12 +39,12 @@ def choose(asked: str, equations: Equations, operands: Operands, steps: int) -> 
     obstacle = "the weights are complex" if x.is_complex() else verdict.needs_autograd
     if verdict.stale:
         obstacle = f"step_backward does not match step: {verdict.stale}"
+    if asked == "manual" and equations.step_backward is None:
+        obstacle = "the cell has no step_backward"
     if asked != "auto":
         if obstacle:
             raise UserError(f"engine={asked!r} cannot run, as {obstacle}. Use engine='autograd'")
         if asked == "manual":
-            if equations.step_backward is None:
-                raise UserError("engine='manual' cannot run, as the cell has no step_backward")
             return Choice("manual", manual, None, verdict.version)
         if obstacle := _not_compilable(verdict, x.device, operands):
             raise UserError(f"engine='compiled' cannot run {obstacle}. Use engine='auto'")

@@ -142,7 +142,7 @@ class _Function:
         returned = [dx, *(printer.rows(d).code for d in gradients.states.values()), "d_weights"]
         sections = [
             [
-                f'"""One step back through {type(self._cell).__name__}. Tensors are (batch, size).',
+                '"""One step back through the cell. Tensors are (batch, size).',
                 "",
                 "`dv` means dL/dv. For a state that is the output, add the output's gradient.",
                 '"""',

@@ -5,7 +5,10 @@ All three are found by trying them. Whatever the trials do to the cell is undone
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from enum import Enum, auto
+from io import StringIO
 from typing import Any, NamedTuple
 
 import torch
@@ -70,63 +73,85 @@ def _zeros_like(example: Any) -> Start:
     return start
 
 
+class Match(Enum):
+    """How closely the state that a cell returns must match the one that it was given."""
+
+    SHAPES = auto()  # for zeros, whose shapes were only guessed
+    OUTLINE = auto()
+    ANY = auto()  # a state may grow, or start with None in it
+
+
 def find_form(cell: nn.Module, x: Tensor, given: Start | None, returns: str | None) -> Form:
     """`x` is the first step's input, and `given` makes the state that the caller chose, if any."""
     failures: list[Exception] = []
-    for starts, is_guess in [([given], False)] if given else _possible_starts(cell):
+    for starts, match in _trials(cell, given):
         for choices in [[returns]] if returns else [RETURNS[:2], RETURNS[2:]]:
             forms = [
                 Form(r, spread, s) for s in starts for r in choices for spread in (False, True)
             ]
-            fitting = _fitting(cell, x, forms, is_guess, failures)
+            fitting = _fitting(cell, x, forms, match, failures)
             if len(fitting) > 1:  # `state[1]` can be a tensor's second row, unless there is none
-                fitting = _fitting(cell, x[:1], fitting, is_guess, []) or fitting
+                fitting = _fitting(cell, x[:1], fitting, match, []) or fitting
             if len(fitting) == 1:
                 # The caller's state is not kept, since it may hold a whole graph.
                 return fitting[0]._replace(start=_none) if given else fitting[0]
             if fitting:
-                options = " or ".join(
-                    dict.fromkeys(f'returns="{form.returns}"' for form in fitting)
-                )
+                options = list(dict.fromkeys(f'returns="{form.returns}"' for form in fitting))
+                advice = " or ".join(options) if len(options) > 1 else "an initial_state function"
                 raise UserError(
-                    f"{type(cell).__name__} can be called in more than one way: give Recurrent "
-                    f"{options}, and an initial_state function"
+                    f"{type(cell).__name__} can be called in more than one way: "
+                    f"give Recurrent {advice}"
                 )
     raise _cannot_call(cell, x, given is not None, failures) from None
 
 
-def _possible_starts(cell: nn.Module) -> Iterator[tuple[list[Start], bool]]:
-    """The sources of a first state, best first, each with whether it guesses at the shapes."""
-    has_method = callable(getattr(cell, "init_state", None))
-    if has_method:
-        yield [lambda cell, x: cell.init_state(x)], False  # type: ignore[operator]
-    if type(cell).forward not in _STARTS_FROM_ZEROS:
-        yield [_none], False
+def _init_state(cell: Any, x: Tensor) -> Any:
+    return cell.init_state(x)
+
+
+def _trials(cell: nn.Module, given: Start | None) -> list[tuple[list[Start], Match]]:
+    """The sources of a first state, best first."""
+    if given:
+        return [([given], Match.OUTLINE), ([given], Match.ANY)]
+    nothing: list[Start] = [_none] if _may_start_from_none(cell) else []
+    if callable(getattr(cell, "init_state", None)):  # zeros would overrule what it does
+        method: list[Start] = [_init_state]
+        return [(method, Match.OUTLINE), (method, Match.ANY), (nothing, Match.OUTLINE)]
+    zeros = []
     sizes = [size for name in SIZE_NAMES if isinstance(size := getattr(cell, name, None), int)]
-    if sizes and not has_method:  # zeros would overrule what that method does
+    if sizes:
         one = torch.empty(0, sizes[0], device="meta")
         examples = [one, *(_Zeros([one] * count) for count in range(1, MOST_STATES + 1))]
-        yield [_zeros_like(example) for example in examples], True
+        zeros = [_zeros_like(example) for example in examples]
+    return [(nothing, Match.OUTLINE), (zeros, Match.SHAPES), (nothing, Match.ANY)]
+
+
+def _may_start_from_none(cell: Any) -> bool:
+    if isinstance(cell, torch.jit.ScriptModule):  # a None that it does not expect spoils it
+        return "Optional" in str(_script_arguments(cell)[-1].type)
+    return type(cell).forward not in _STARTS_FROM_ZEROS
 
 
 def _fitting(
-    cell: nn.Module, x: Tensor, forms: list[Form], is_guess: bool, failures: list[Exception]
+    cell: nn.Module, x: Tensor, forms: list[Form], match: Match, failures: list[Exception]
 ) -> list[Form]:
     fitting = []
     for form in forms:
-        with Surroundings(cell).undoing():
+        with Surroundings(cell).undoing(), redirect_stdout(StringIO()):
             try:
-                state = _two_steps(cell, x.clone(), form, is_guess)
+                state = _two_steps(cell, x.clone(), form, match)
             except Exception as error:  # the cell's own code, called in the wrong way
                 failures.append(error)
                 continue
         if state is not None:
             example = mapped(lambda tensor: tensor.detach().to("meta"), state)
-            fitting.append(form._replace(start=_zeros_like(example)) if is_guess else form)
+            fitting.append(
+                form._replace(start=_zeros_like(example)) if match == Match.SHAPES else form
+            )
     return fitting
 
 
-def _two_steps(cell: nn.Module, x: Tensor, form: Form, is_guess: bool) -> Any:
+def _two_steps(cell: nn.Module, x: Tensor, form: Form, match: Match) -> Any:
     """The state after two steps, or None if the results do not fit the form."""
     state = mapped(Tensor.clone, form.start(cell, x))
     for _ in range(2):
@@ -138,11 +163,13 @@ def _two_steps(cell: nn.Module, x: Tensor, form: Form, is_guess: bool) -> Any:
         except ValueError:
             return None
         has_rows = all(isinstance(y, Tensor) and y.shape[:1] == x.shape[:1] for y in leaves(output))
-        if not (has_rows and tensors(new)) or (
-            state is not None and outline(new) != outline(state)
-        ):
+        if not (has_rows and tensors(new)):
             return None
-        if is_guess and [s.shape for s in tensors(new)] != [s.shape for s in tensors(state)]:
+        if match != Match.ANY and state is not None and outline(new) != outline(state):
+            return None
+        if match == Match.SHAPES and [s.shape for s in tensors(new)] != [
+            s.shape for s in tensors(state)
+        ]:
             return None
         if form.is_spread and len(set(map(id, leaves(new)))) < len(leaves(new)):
             return None  # forward(x, h, time) -> (h, h) has one state, and an argument that we lack
@@ -154,7 +181,13 @@ def _has_parts(state: Any) -> bool:
     return isinstance(state, tuple | list) and len(state) > 1
 
 
+def _script_arguments(cell: Any) -> list[Any]:
+    return cell.forward.schema.arguments[1:]  # without self
+
+
 def _required(cell: nn.Module) -> list[str]:
+    if isinstance(cell, torch.jit.ScriptModule):
+        return [a.name for a in _script_arguments(cell) if not a.has_default_value()]
     parameters = inspect.signature(cell.forward).parameters.values()
     return [
         p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD
@@ -169,7 +202,16 @@ def _cannot_call(
         return [frame.lineno or 0 for frame in traceback.extract_tb(error.__traceback__)][2:]
 
     message = f"{type(cell).__name__} cannot be run on a step of shape {tuple(x.shape)}"
-    furthest = max(failures, key=progress, default=None)
+    # That a cell cannot start from None says little, if there was another start to try.
+    telling = [error for error in failures if "NoneType" not in str(error)] or failures
+    furthest = max(telling, key=progress, default=None)
+    if furthest and any(
+        f.name == "_init_state" for f in traceback.extract_tb(furthest.__traceback__)
+    ):
+        return UserError(
+            f"{type(cell).__name__}.init_state must take the first step's input, and fails on it "
+            f"with {type(furthest).__name__}: give Recurrent an initial_state function instead"
+        )
     if len(_required(cell)) > 2:
         arguments = ", ".join(_required(cell)[1:])
         message += f": its arguments {arguments} must all be states, which it returns in that order"

@@ -1,10 +1,10 @@
 """`Recurrent`: a layer made from any nn.Module that computes one time step."""
 
+import re
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
@@ -13,7 +13,7 @@ from handgrad.compiler.reading.surroundings import Surroundings
 from handgrad.compiler.steps import Steps
 from handgrad.errors import UserError, unknown
 from handgrad.models.hand_derived import refuse_transforms, under_transform
-from handgrad.models.recurrent.driver import Rows, through_layers
+from handgrad.models.recurrent.driver import Rows, outside_compiled_graph, through_layers
 from handgrad.models.recurrent.plain.forms import RETURNS, Form, Start, find_form
 from handgrad.models.recurrent.plain.nested import mapped, outline
 from handgrad.models.recurrent.plain.stepping import TRIES, Stepping
@@ -56,7 +56,7 @@ class Recurrent(nn.Module):
         if not cells or not all(isinstance(each, nn.Module) for each in cells):
             raise UserError("Recurrent takes a cell, such as MyCell(10, 20), or a list of cells")
         if bidirectional and len(cells) == 1:
-            cells.append(deepcopy(cells[0]))
+            cells.append(_copy_of(cells[0]))
         if bidirectional and len(cells) % 2:
             raise UserError(f"bidirectional needs two cells for each layer, got {len(cells)} cells")
         if engine not in ENGINES:
@@ -82,8 +82,13 @@ class Recurrent(nn.Module):
         return len(self.cells) // (2 if self.bidirectional else 1)
 
     def forward(self, input: Tensor | PackedSequence, state: Any = None) -> tuple[Any, Any]:
-        if torch.compiler.is_dynamo_compiling():  # stay out of the graph, as torch.nn's layers do
-            return torch.compiler.disable(Recurrent.forward)(self, input, state)
+        return outside_compiled_graph(self._forward, input, state)
+
+    def _forward(self, input: Tensor | PackedSequence, state: Any) -> tuple[Any, Any]:
+        if not isinstance(input, Tensor | PackedSequence):
+            raise TypeError(
+                f"Recurrent: expected one tensor as input, got a {type(input).__name__}"
+            )
         if not isinstance(input, PackedSequence) and input.dim() < 2:
             raise ValueError(
                 f"Recurrent: expected (time, batch, features), got {input.dim()}-D input"
@@ -145,6 +150,7 @@ class Recurrent(nn.Module):
             obstacle = stepping.try_compiled(surroundings, may_fall_back=self.engine == "auto")
             if obstacle is None:
                 return None
+        obstacle = _located(str(obstacle), stepping.cell)
         if not has_state:
             return "the cell's own first step was the only one"
         if self.engine == "compiled":
@@ -183,6 +189,23 @@ class Recurrent(nn.Module):
         defaults = {"batch_first": False, "bidirectional": False, "dropout": 0, "engine": "auto"}
         changed = [name for name, default in defaults.items() if getattr(self, name) != default]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
+
+
+def _copy_of(cell: nn.Module) -> nn.Module:
+    try:
+        return deepcopy(cell)
+    except Exception as error:
+        raise UserError(
+            "this cell cannot be copied: give Recurrent one for each direction"
+        ) from error
+
+
+def _located(obstacle: str, cell: nn.Module) -> str:
+    """With the place of the cell's `forward`, if it names no line of its own."""
+    code = getattr(getattr(cell.forward, "__func__", None), "__code__", None)
+    if code is None or re.search(r":\d+$", obstacle):
+        return obstacle
+    return f"{obstacle}, in the cell at {code.co_filename}:{code.co_firstlineno}"
 
 
 def _for_each(cells: Sequence[nn.Module], state: Any) -> Sequence[Any]:

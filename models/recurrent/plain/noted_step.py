@@ -27,8 +27,16 @@ class NotedStep(Generic[Kind]):
         before: Any,
         known: Container[int] = (),
     ) -> None:
-        # With a view for each, two states that are the same zeros can be told apart.
-        self._before = mapped(lambda tensor: tensor.view_as(tensor), before)
+        seen: set[int] = set()
+
+        def distinct(state: Tensor) -> Tensor:
+            """The tape must tell a state from another that is the same zeros, and from a weight."""
+            if id(state) in seen or id(state) in known:
+                return state.view_as(state)
+            seen.add(id(state))
+            return state
+
+        self._before = mapped(distinct, before)
         self.tape = kind([x_t, *tensors(self._before)], known)
         result = call_cell(self.tape, cell, *form.arguments(cell, x_t, self._before))
         self.output, self.state = form.split(result)
@@ -71,9 +79,10 @@ class Variables:
         names = tape.names(states)
         gates = tape.gates(names, states)
         self.values = {
-            name: tape.tensors[place]
+            name: tape.tensors[place].detach().clone()  # a later step may change it in place
             for place, name in (names | gates).items()
             if tape.shapes[place][:1] == batch
         }
+        self.new_states = states
         self.states = [names[tape.place(state)] for state in states]
         self.gates = list(gates.values())

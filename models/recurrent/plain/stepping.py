@@ -69,15 +69,16 @@ class Stepping:
             step = NotedStep(NamingTape, self.cell, self.form, x_t, self._state_for(len(x_t)))
             self._advance(step.output, step.state, len(x_t))
             seen.append(Variables(step))
+            recording.watch_states(self.t - 1, seen[-1].new_states)
         # A first step may take another branch, so the last step's names count for the states.
         last = seen[-1]
         for variables in seen:
             states = [variables.values[name] for name in variables.states]
             variables.values |= zip(last.states, states, strict=False)
         common = [name for name in last.values if _is_alike_at_every_step(name, seen)]
-        recording.states = [name for name in common if name in last.states]
+        recording.states = last.states
         recording.gates = [name for name in last.gates if name in common]
-        recording.watch([{name: variables.values[name] for name in common} for variables in seen])
+        recording.keep([{name: variables.values[name] for name in common} for variables in seen])
 
     def try_compiled(self, surroundings: Surroundings, may_fall_back: bool) -> str | None:
         """Run all further steps compiled. If that cannot be, run one step, and say why."""
