@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from importlib.util import find_spec
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from time import perf_counter
 from typing import Any
 
@@ -66,7 +66,7 @@ class Timing:
     seconds: float
     loop_seconds: float
     over_built_in: float | None = None  # how many times as long the plain LSTM takes
-    jax_seconds: float | None = None
+    over_jax: float | None = None  # how many times as fast the layer-norm LSTM is
 
 
 def time_shape(name: str, kind: Any, band: str, shape: Shape, settings: Settings) -> Timing:
@@ -95,7 +95,13 @@ def time_shape(name: str, kind: Any, band: str, shape: Shape, settings: Settings
         from handgrad.benchmarks.jax_scan import layer_norm_lstm
 
         scans = layer_norm_lstm(cell, x, d_output)
-        timing.jax_seconds = min(interleaved(scans, settings.device, settings.seconds).values())
+        # Each library's idle threads would slow the other down, so they take longer turns.
+        turns: dict[str, list[float]] = {name: [] for name in ("ours", *scans)}
+        for _ in range(3):
+            for way, one in {"ours": work(ours), **scans}.items():
+                turns[way].append(interleaved({way: one}, x.device, settings.seconds / 6)[way])
+        own, *jaxs = map(median, turns.values())
+        timing.over_jax = min(jaxs) / own
     return timing
 
 
@@ -120,7 +126,7 @@ def remarks(timings: list[Timing]) -> list[str]:
             f"From {LEAST_STEPS} steps on, the plain LSTM takes {geometric_mean(ratios):.2f} times "
             f"as long as the built-in one, and at most {max(ratios):.2f}."
         )
-    if ratios := [t.jax_seconds / t.seconds for t in timings if t.jax_seconds]:
+    if ratios := [t.over_jax for t in timings if t.over_jax]:
         lines.append(
             f"The layer-norm LSTM is {geometric_mean(ratios):.1f} times as fast as JAX's scan, "
             f"and at least {min(ratios):.1f}."

@@ -7,7 +7,7 @@ import torch
 
 from handgrad.compiler.request import BackEnd
 
-NOT_READY = "on this GPU, where none of its kernels passed the check"
+NOT_READY = "on this GPU, where none of its kernels passed the check, or inside a CUDA graph"
 
 
 @cache

@@ -115,7 +115,7 @@ def _plain_row(timing: Any) -> dict[str, str]:
         "engine": timing.engine,
         "ms": f"{1e3 * timing.seconds:.2f}",
         "vs its loop": f"{timing.loop_seconds / timing.seconds:.1f}x",
-        "vs JAX": f"{timing.jax_seconds / timing.seconds:.1f}x" if timing.jax_seconds else "",
+        "vs JAX": f"{timing.over_jax:.1f}x" if timing.over_jax else "",
         "vs built-in": f"{1 / timing.over_built_in:.2f}x" if timing.over_built_in else "",
     }
 

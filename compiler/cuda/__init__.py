@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from handgrad.compiler.cuda.passes import Form
@@ -11,7 +12,11 @@ from handgrad.compiler.request import Arrays, Request, Results
 
 
 def is_ready(call: Callable[[], tuple[Request, Arrays]]) -> bool:
-    return chosen_form(*call()) is not None
+    request, arrays = call()
+    # A graph of the caller's own would keep the addresses of tables that live for one call only.
+    if arrays.states[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    return chosen_form(request, arrays) is not None
 
 
 def forward(request: Request, arrays: Arrays, keep: bool) -> Results:

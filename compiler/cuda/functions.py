@@ -3,6 +3,7 @@
 # mypy: disable-error-code="no-untyped-def"
 
 import hashlib
+import inspect
 import linecache
 from functools import cache
 from typing import Any
@@ -66,6 +67,19 @@ def kernel_from(text: str) -> Any:
     file = f"<handgrad kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     # Triton reads a function's source, so it must be able to find it.
     linecache.cache[file] = (len(text), None, text.splitlines(True), file)
-    namespace = {"tl": tl, "tanh": tanh, "log1p": log1p, "power": power, "__name__": __name__}
+    namespace: dict[str, Any] = {
+        "tl": tl,
+        "tanh": tanh,
+        "log1p": log1p,
+        "power": power,
+        "__name__": __name__,
+    }
     exec(compile(text, file, "exec"), namespace)
-    return triton.jit(namespace["kernel"], do_not_specialize=["batch", "turn"])
+    # Told that a matrix is aligned, Triton gives each thread four columns of every value. That
+    # more than doubles the instructions in a step, and the weights no longer fit in the registers.
+    arguments = list(inspect.signature(namespace["kernel"]).parameters)
+    return triton.jit(
+        namespace["kernel"],
+        do_not_specialize=["batch", "turn"],
+        do_not_specialize_on_alignment=arguments,
+    )

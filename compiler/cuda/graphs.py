@@ -5,6 +5,7 @@ from functools import cache
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 Result = TypeVar("Result")
 
@@ -14,6 +15,13 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def stream_of(tensor: Tensor) -> torch.cuda.Stream | None:
+    """Where the tensor's work is queued. Without a stream there are no graphs."""
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+
+
+@torch.inference_mode(False)  # or torch's own buffers for graphs could be used in no other mode
+@torch.no_grad()
 def capture(work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result, Result]:
     """Do the work once, which compiles its kernels, and then capture it without doing it.
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from handgrad.compiler.cuda import graphs
 from handgrad.compiler.cuda.buffers import Buffers, Memory
-from handgrad.compiler.cuda.graphs import capture
 from handgrad.compiler.cuda.passes import Form, right_factor
 from handgrad.compiler.reference import compute
 from handgrad.compiler.stages import Area, Phase, RowStage, Slot, Stage
@@ -94,12 +94,12 @@ class Replayed(Loop):
         self._bytes, self._lock = 0, Lock()
 
     def run_loop(self, memory: Memory) -> None:
-        steps, like = memory.steps, memory.like
-        if not (like.is_cuda and steps.equal) or torch.cuda.is_current_stream_capturing():
+        steps, stream = memory.steps, graphs.stream_of(memory.like)
+        if stream is None or not steps.equal:
             return super().run_loop(memory)
         key = memory.buffers, steps.count, steps.batch, memory.dtype, "traced" in memory
         with self._lock:
-            captured = self._find((key, torch.cuda.current_stream()), memory, super().run_loop)
+            captured = self._find((key, stream), memory, super().run_loop)
             if captured is None:
                 return super().run_loop(memory)
             for name, tensor in captured.before.items():
@@ -128,7 +128,7 @@ class Replayed(Loop):
                 loop(fixed)
                 return fixed
 
-            graph, after, _ = capture(work)
+            graph, after, _ = graphs.capture(work)
             self._captured[key], self._bytes = (
                 _Captured(graph, before, dict(after)),
                 self._bytes + size,

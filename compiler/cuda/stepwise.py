@@ -13,8 +13,8 @@ from threading import Lock
 import torch
 from torch import Tensor
 
+from handgrad.compiler.cuda import graphs
 from handgrad.compiler.cuda.buffers import Buffers, Location, Memory
-from handgrad.compiler.cuda.graphs import capture
 from handgrad.compiler.cuda.passes import right_factor
 from handgrad.compiler.cuda.persistent import Persistent
 from handgrad.compiler.cuda.writer import Kernel, Writer, indented, rows_at, warps_for_rows
@@ -46,8 +46,7 @@ class Stepwise(Persistent):
         )
 
     def run_loop(self, memory: Memory) -> None:
-        device, is_traced = memory.like.device, "traced" in memory
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        stream, is_traced = graphs.stream_of(memory.like), "traced" in memory
         key = memory.buffers, memory.steps.batch, memory.dtype, is_traced, stream
         loop = self._loops.get(key) or _Loop(memory)
         if stream is not None and len(self._loops) < MOST_LOOPS and key not in self._loops:
@@ -178,12 +177,12 @@ class _Loop:
                 memory["outgoing"] = own["incoming"].clone()
 
     def _advance(self, size: int) -> None:
-        if not self.is_captured or torch.cuda.is_current_stream_capturing():
+        if not self.is_captured:
             self._steps(size)
         elif size in self._graphs:
             self._graphs[size].replay()
         else:
-            self._graphs[size], _, _ = capture(lambda: self._steps(size))
+            self._graphs[size], _, _ = graphs.capture(lambda: self._steps(size))
 
     def _steps(self, size: int) -> None:
         own, batch = self.own, self.own.steps.batch

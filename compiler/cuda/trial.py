@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +23,15 @@ from handgrad.compiler.cuda.plain import Loop
 from handgrad.compiler.request import Arrays, Request
 from handgrad.compiler.steps import Steps, equal_steps
 
-TIME_LIMIT = 180  # seconds, to start Python and to compile and try the forms
+START_LIMIT, TIME_LIMIT = 300, 120  # seconds: to start, and to compile and try one form
+REPORT = "findings.jsonl"
 MOST_SEQUENCES, CHECKED_STEPS, TIMED_STEPS = 256, 7, 64
 # A form may err this many times as much as the plain loop does at the same precision.
 ALLOWANCE, LEAST_TOLERANCE = 10, 2e-5
+
+
+class NoTrial(Exception):
+    """The forms could not be tried, through no fault of theirs."""
 
 
 class Finding(NamedTuple):
@@ -60,20 +65,37 @@ def _in_child(job: _Job) -> dict[str, Finding]:
     """The findings up to that of a form that ends the process, if one does."""
     with TemporaryDirectory() as folder:
         torch.save(tuple(job), Path(folder, "job.pt"))
-        report = Path(folder, "findings.jsonl")
-        report.touch()
-        command = [sys.executable, "-m", __name__, folder]
+        report, log = Path(folder, REPORT), Path(folder, "log.txt")
+        command = [sys.executable, "-P", "-m", __name__, folder]
         env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        with log.open("wb") as output:
+            child = subprocess.Popen(command, env=env, stdout=output, stderr=output)
         try:
-            ended = subprocess.run(command, env=env, capture_output=True, timeout=TIME_LIMIT)
-            last_words = ended.stderr.decode(errors="replace").strip().splitlines()[-1:]
-            fault = ": ".join([f"it crashed with status {ended.returncode}", *last_words])
-        except subprocess.TimeoutExpired:
-            fault = f"it did not finish in {TIME_LIMIT} s"
+            _wait(child, report)
+            last_words = log.read_text(errors="replace").strip().splitlines()[-1:]
+            fault = ": ".join([f"it crashed with status {child.returncode}", *last_words])
+        except subprocess.TimeoutExpired as expired:
+            fault = f"it did not finish in {expired.timeout} s"
+        finally:
+            child.kill()
+            child.wait()
+        if not report.exists() or "out of memory" in fault:
+            raise NoTrial(f"a second process could not use the GPU: {fault}")
         found = [Finding(*json.loads(line)) for line in report.read_text().splitlines()]
-    return dict(
-        zip((form.name for form in job.forms), [*found, Finding(None, fault)], strict=False)
-    )
+    names = [form.name for form in job.forms]
+    return dict(zip(names, [*found, Finding(None, fault)], strict=False))
+
+
+def _wait(child: "subprocess.Popen[bytes]", report: Path) -> None:
+    """The clock starts again with each line of the report."""
+    size, since = -1, perf_counter()
+    while child.poll() is None:
+        if report.exists() and report.stat().st_size > size:
+            size, since = report.stat().st_size, perf_counter()
+        limit = START_LIMIT if size < 0 else TIME_LIMIT
+        if perf_counter() - since > limit:
+            raise subprocess.TimeoutExpired(child.args, limit)
+        sleep(0.05)
 
 
 @torch.no_grad()
@@ -93,6 +115,7 @@ def _main(folder: Path) -> None:
         )
         usual = _error(_both_passes(Loop(), case, _on(arrays, case, device)), exact)
         checks.append((case, exact, max(LEAST_TOLERANCE, ALLOWANCE * usual)))
+    (folder / REPORT).touch()
     for kind in forms:
         form = kind()
         finding = None
@@ -101,7 +124,7 @@ def _main(folder: Path) -> None:
             if error > tolerance:
                 finding = Finding(None, f"its numbers are wrong, by {error:.1e} of their size")
         finding = finding or Finding(_seconds(form, even, _on(arrays, even, device)))
-        with (folder / "findings.jsonl").open("a") as report:
+        with (folder / REPORT).open("a") as report:
             print(json.dumps(finding), file=report)
 
 

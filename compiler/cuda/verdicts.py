@@ -20,7 +20,7 @@ from filelock import FileLock
 from handgrad.compiler.cuda.buffers import Buffers
 from handgrad.compiler.cuda.passes import Form
 from handgrad.compiler.cuda.plain import Replayed
-from handgrad.compiler.cuda.trial import try_forms
+from handgrad.compiler.cuda.trial import NoTrial, try_forms
 from handgrad.compiler.request import Arrays, Request
 from handgrad.compiler.stages import Phase, ProductStage
 from handgrad.devices.cache import current_run, verdict_folders
@@ -43,8 +43,6 @@ def chosen_form(request: Request, arrays: Arrays) -> Form | None:
     """None if no form is right."""
     key = request.schedule, request.dtype, arrays.states[0].device, current_run()
     if key not in _chosen:
-        if arrays.states[0].is_cuda and torch.cuda.is_current_stream_capturing():
-            return None  # a trial needs to read the GPU's memory
         name = _verdict(request, arrays)["form"]
         _chosen[key] = next((form for form in forms() if form.name == name), None)
     return _chosen[key]
@@ -57,9 +55,12 @@ def _verdict(request: Request, arrays: Arrays) -> dict[str, Any]:
     name = f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.json"
     files = [folder / name for folder in verdict_folders()]
     with _one_process_at_a_time(files[0]):
-        verdict = next(filter(None, map(_stored, files)), None) or setting | _judge(
-            fitting, request, arrays
-        )
+        verdict = next(filter(None, map(_stored, files)), None)
+        try:
+            verdict = verdict or setting | _judge(fitting, request, arrays)
+        except NoTrial as reason:  # the next process may have more luck
+            print(f"handgrad: the Python loop runs, as {reason}", file=sys.stderr)
+            return {"form": None}
         for file in files:
             if _stored(file) is None:
                 with suppress(OSError):  # without a place to write, the next process tries again

@@ -5,12 +5,15 @@ Triton reads that variable on import, so test_triton.py runs this file in a proc
 
 import os
 from copy import deepcopy
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from handgrad.compiler import back_ends, cuda
+from handgrad.compiler.cuda import graphs
 from handgrad.compiler.cuda.persistent import Persistent
 from handgrad.compiler.cuda.plain import Replayed
 from handgrad.compiler.cuda.stepwise import Stepwise
@@ -139,17 +142,35 @@ def test_trace(proj_size):
     torch.testing.assert_close(*seen)
 
 
-@on_a_gpu
-@pytest.mark.parametrize("options", [{}, {"proj_size": 24}])
-@pytest.mark.parametrize("hidden", [64, 128, 300])
-def test_repeated_calls_on_new_data_weights_and_lengths(form, hidden, options):
+def pretend_capture(work):
+    """Like a CUDA graph, a replay fills the same tensors each time."""
+    given = work()
+
+    def replay():
+        for name, tensor in (work() or {}).items():
+            given[name].copy_(tensor)
+
+    return SimpleNamespace(replay=replay), given, given
+
+
+@pytest.mark.parametrize(("kind", "options"), [(LSTM, {"proj_size": 3}), (GRU, {})])
+@pytest.mark.parametrize("hidden", [5] if INTERPRETED else [64, 128, 300])
+def test_repeated_calls_on_new_data_weights_and_lengths(form, kind, hidden, options, monkeypatch):
     """From the second call on, the stepwise and replayed forms run CUDA graphs."""
     if form.name == "persistent" and hidden > 128:
         pytest.skip("too large for this form")
-    ours, right = layers(LSTM, 10, hidden, **options)
-    for steps, is_packed in [(50, False)] * 3 + [(37, True), (3, False), (50, True)]:
+    capture = mock.Mock(wraps=pretend_capture if INTERPRETED else graphs.capture)
+    monkeypatch.setattr(graphs, "capture", capture)
+    if INTERPRETED:
+        monkeypatch.setattr(graphs, "stream_of", lambda tensor: "a stream")
+    ours, right = layers(kind, 10, hidden, **options)
+    batch = 2 if INTERPRETED else 33
+    for steps, is_packed in [(19, False)] * 3 + [(17, True), (3, False)]:
         ours.reset_parameters()
         right.load_state_dict(ours.state_dict())
-        x, lengths = torch.randn(steps, 33, 10), torch.randint(1, steps + 1, [33])
+        x, lengths = torch.randn(steps, batch, 10), torch.randint(1, steps + 1, [batch])
+        with torch.inference_mode():
+            inferred = [ours(x.to(DEVICE))[0]], [right(x.double())[0]]
         pair = (results(m, x, lengths if is_packed else None) for m in (ours, right))
-        assert max(relative_errors(*pair)) < 1e-5
+        assert max(relative_errors(*pair) + relative_errors(*inferred)) < 1e-5
+    assert capture.called == (form.name != "persistent")

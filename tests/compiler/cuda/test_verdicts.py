@@ -59,11 +59,11 @@ def test_the_fastest_right_form_is_taken_and_the_verdict_kept(plant, capsys, mon
 
 
 def test_with_no_right_form_the_python_loop_runs(plant, capsys, monkeypatch):
-    monkeypatch.setattr(trial, "TIME_LIMIT", 3)
+    monkeypatch.setattr(trial, "TIME_LIMIT", 1)
     plant(planted.Hanging)
     assert run_lstm() == "manual"
     assert (
-        "hanging form of a cell is left out, as it did not finish in 3 s" in capsys.readouterr().err
+        "hanging form of a cell is left out, as it did not finish in 1 s" in capsys.readouterr().err
     )
     with pytest.raises(UserError, match="none of its kernels passed"):
         run_lstm("compiled")
@@ -71,6 +71,14 @@ def test_with_no_right_form_the_python_loop_runs(plant, capsys, monkeypatch):
     layer(torch.randn(6, 4, 3))
     assert layer.engine_used == "autograd"
     assert "none of its kernels passed" in layer.obstacle
+
+
+def test_a_trial_that_cannot_start_leaves_no_verdict(plant, capsys, monkeypatch):
+    monkeypatch.setattr(trial, "START_LIMIT", 0.01)
+    plant(planted.Right)
+    assert run_lstm() == "manual"
+    assert "a second process could not use the GPU" in capsys.readouterr().err
+    assert not list(Path("cache").rglob("*.json"))
 
 
 def test_a_run_keeps_its_choice_when_the_machine_would_choose_another(plant):
