@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from math import isfinite
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,10 @@ _USUAL_NAMES |= dict.fromkeys(("product", "add", "slice"), "a")
 class Text(NamedTuple):
     code: str
     tightness: int = ATOM
+    is_number: bool = False
+
+    def as_tensor(self) -> "Text":
+        return Text(f"x.new_tensor({self.code})") if self.is_number else self
 
     def within(self, tightness: int) -> str:
         return self.code if self.tightness >= tightness else f"({self.code})"
@@ -106,7 +111,7 @@ class Printer:
     def _variable(self, value: Value, text: Text) -> str | None:
         if value in self.names:
             return self.names[value]
-        if text.code.isidentifier():
+        if text.code.isidentifier() or text.is_number:
             return None
         owners = [
             y
@@ -159,11 +164,7 @@ class Printer:
     def _expression(self, value: Value) -> Text:
         operation, operands = value.operation, value.operands
         if value.width == 0:
-            number = self._number(value)
-            code = f"{number:.0f}" if number.is_integer() and abs(number) < 1e9 else repr(number)
-            return Text(
-                code if number - number == 0 else f"float('{code}')", SIGN if number < 0 else ATOM
-            )
+            return _number_text(self._number(value))
         if operation == "slice" or value.is_element_wise:
             if any(x in self._is_whole and x.width >= value.width for x in operands):
                 self._is_whole.add(value)
@@ -176,11 +177,8 @@ class Printer:
             return Text(f"{self._texts[operands[0]].within(ATOM)}[..., {columns}]")
         if operation == "join":
             pieces = [self.rows(x) for x in operands]
-            return (
-                pieces[0]
-                if len(pieces) == 1
-                else Text(f"torch.cat([{', '.join(p.code for p in pieces)}], 1)")
-            )
+            listed = ", ".join(piece.code for piece in pieces)
+            return pieces[0] if len(pieces) == 1 else Text(f"torch.cat([{listed}], 1)")
         if operation in REDUCTIONS:
             method = "sum" if operation == "sum" else "amax"
             return Text(f"{self.rows(operands[0]).within(ATOM)}.{method}(1, keepdim=True)")
@@ -207,29 +205,28 @@ class Printer:
             if operation == "add" and right.startswith("-"):
                 sign, right = "-", right[1:]
             return Text(f"{left} {sign} {right}", tightness)
-        # The rest need a tensor where an operand is only a number.
-        is_number = [_is_number(text.code) for text in texts]
-        if operation == "maximum" or all(is_number[operation == "where" :]):
-            texts = [
-                Text(f"x.new_tensor({t.code})") if n else t
-                for t, n in zip(texts, is_number, strict=True)
-            ]
+        return self._function(value, texts)
+
+    def _function(self, value: Value, texts: list[Text]) -> Text:
+        operation = value.operation
+        if operation == "where":
+            condition, *texts = texts
+            is_truth = value.operands[0].operation in _COMPARISONS
+            if not is_truth or self._is_counted(value.operands[0]):
+                condition = Text(f"{condition.as_tensor().within(SUM)} != 0")
+        if operation == "maximum" or all(text.is_number for text in texts):
+            texts = [text.as_tensor() for text in texts]
         if operation in _COMPARISONS:
-            comparison = f"{texts[0].within(SUM)} {_COMPARISONS[operation]} {texts[1].within(SUM)}"
-            return Text(
-                f"({comparison}).to(x.dtype)" if self._is_counted(value) else comparison,
-                ATOM if self._is_counted(value) else COMPARISON,
-            )
-        codes = [text.code for text in texts]
-        if operation == "where" and (
-            operands[0].operation not in _COMPARISONS or self._is_counted(operands[0])
-        ):
-            codes[0] = (
-                f"x.new_tensor({codes[0]}) != 0" if is_number[0] else f"{texts[0].within(SUM)} != 0"
-            )
+            code = f"{texts[0].within(SUM)} {_COMPARISONS[operation]} {texts[1].within(SUM)}"
+            if self._is_counted(value):
+                return Text(f"({code}).to(x.dtype)")
+            return Text(code, COMPARISON)
+        arguments = ", ".join(text.code for text in texts)
+        if operation == "where":
+            return Text(f"torch.where({condition.code}, {arguments})")
         if operation == "softplus":
-            return Text(f"torch.logaddexp({codes[0]}, x.new_zeros(()))")
-        return Text(f"torch.{operation}({', '.join(codes)})")
+            return Text(f"torch.logaddexp({arguments}, x.new_zeros(()))")
+        return Text(f"torch.{operation}({arguments})")
 
     def _is_counted(self, comparison: Value) -> bool:
         """Whether its result is used as a number, and not only as a condition."""
@@ -245,8 +242,8 @@ class Printer:
         return float(compute(value, operands, torch.empty(0, dtype=torch.float64)))
 
 
-def _is_number(code: str) -> bool:
-    return (
-        code.startswith("float(")
-        or code.lstrip("-").replace(".", "").replace("e-", "").replace("e+", "").isdigit()
-    )
+def _number_text(number: float) -> Text:
+    if not isfinite(number):
+        return Text(f"float('{number}')", is_number=True)
+    code = f"{number:.0f}" if number.is_integer() and abs(number) < 1e9 else repr(number)
+    return Text(code, SIGN if code.startswith("-") else ATOM, is_number=True)

@@ -1,6 +1,6 @@
 """A graph's element-wise operations on vectors, each within a few roundings of the truth."""
 
-from functools import partial, partialmethod
+from functools import cache, partial, partialmethod
 from math import erf, erfc, factorial, inf, log, log1p, nan, sqrt
 from typing import Any
 
@@ -44,21 +44,22 @@ class Arithmetic(Vectors):
     def sigmoid(self, x: Value) -> Value:
         """1 / (1 + e^−x), which keeps a nearly closed gate's relative precision."""
         overflow = self.limits.maxexp * log(2)  # here 2^n is infinite, and the gate exactly 0
-        power, q = self._split_exp(self._clamp(self.neg(x), -50, overflow))
-        return self.div(1, self.multiply_add(power, self.add(q, 1), self.constant(1)))
+        power, r = self._split_exp(self._clamp(self.neg(x), -50, overflow))
+        exp_r = self._polynomial(r, [1, 1, *_exp_series(self.bits)])
+        return self.div(1, self.multiply_add(power, exp_r, self.constant(1)))
 
     def tanh(self, x: Value) -> Value:
         """m / (m + 2) with m = e^2|x| − 1, which keeps a tiny x's relative precision."""
         size = self.abs(x)
-        power, q = self._split_exp(self._clamp(self.add(size, size), None, 50))
-        m = self.multiply_add(power, q, self.sub(power, 1))
+        power, r = self._split_exp(self._clamp(self.add(size, size), None, 50))
+        m = self.multiply_add(power, self._expm1(r), self.sub(power, 1))
         return self._function("copysign", self.div(m, self.add(m, 2)), x)
 
     def exp(self, x: Value) -> Value:
         """The square of e^(x/2), so that it overflows and underflows where it should."""
         limit = 0.6 * self.limits.maxexp * log(2)
-        power, q = self._split_exp(self._clamp(self.mul(x, 0.5), -limit, limit))
-        half = self.multiply_add(power, q, power)
+        power, r = self._split_exp(self._clamp(self.mul(x, 0.5), -limit, limit))
+        half = self.multiply_add(power, self._expm1(r), power)
         return self.mul(half, half)
 
     def log(self, x: Value) -> Value:
@@ -127,7 +128,7 @@ class Arithmetic(Vectors):
         return x
 
     def _split_exp(self, x: Value) -> tuple[Value, Value]:
-        """(2^n, q) such that e^x = 2^n (1 + q), with n the whole number nearest x / ln 2."""
+        """(2^n, r) such that e^x = 2^n e^r, with n the whole number nearest x / ln 2."""
         # Adding this number rounds to a whole one, and leaves 2^n's exponent in the lowest bits.
         shifter = 1.5 * 2.0**self.limits.nmant + self.limits.maxexp - 1
         shifted = self.multiply_add(x, self.constant(1 / log(2)), self.constant(shifter))
@@ -137,13 +138,24 @@ class Arithmetic(Vectors):
         r = x
         for part in LN_2:
             r = self.multiply_add(n, self.constant(-part), r)
-        degree = 7 if self.bits == 32 else 13  # the next Taylor term is below rounding
-        series = self._polynomial(r, [1 / factorial(k) for k in range(2, degree + 1)])
-        return self.builder.bitcast(power, self.type), self.multiply_add(series, self.mul(r, r), r)
+        return self.builder.bitcast(power, self.type), r
+
+    def _expm1(self, r: Value) -> Value:
+        """e^r − 1, for |r| up to half of ln 2."""
+        return self.multiply_add(self._polynomial(r, _exp_series(self.bits)), self.mul(r, r), r)
 
 
 # ln 2 in two parts. The first is so short that n times it is exact.
 LN_2 = (355 / 512, -2.1219444005469058e-4)
+
+
+@cache
+def _exp_series(bits: int) -> list[float]:
+    """The coefficients of (e^r − 1 − r) / r². Chebyshev's series needs fewer than Taylor's."""
+    taylor = np.polynomial.Polynomial([1 / factorial(k) for k in range(2, 20)])
+    series = taylor.convert(kind=np.polynomial.Chebyshev, domain=[-log(2) / 2, log(2) / 2])
+    shortened = series.cutdeg(4 if bits == 32 else 10)
+    return list(map(float, shortened.convert(kind=np.polynomial.Polynomial).coef))
 
 
 def _erf_factor(limit: float, t: Any) -> Any:

@@ -96,47 +96,28 @@ def _stage(
     rows: Value,
     width: Value,
 ) -> None:
-    """A row is one long chain of dependent instructions, so two registers go along it at a time."""
-
     def entry(table: Value, place: int) -> Value:
         return builder.load(builder.gep(builder.inttoptr(table, I64.as_pointer()), [I64(place)]))
 
-    one, two = Arithmetic(builder, bits), Arithmetic(builder, bits, registers=2)
+    v = Arithmetic(builder, bits)
     areas = [read.area for read in program.reads] + [write.area for write in program.writes]
     offset = [entry(offsets, place) for place in range(len(areas))]
-    base = {area: one.pointer(entry(bases, area)) for area in areas}
+    base = {area: v.pointer(entry(bases, area)) for area in areas}
     stride = {area: entry(strides, area) if area < Area.FIXED else 0 for area in areas}
-    in_pairs = builder.and_(builder.add(width, I64(one.lanes - 1)), I64(-two.lanes))
 
     with cgutils.for_range(builder, rows) as row:
-        start = {area: one.offset(base[area], (row.index, stride[area])) for area in base}
+        start = {area: v.offset(base[area], (row.index, stride[area])) for area in base}
 
         def pointer(access: int, column: Value | int) -> Value:
-            return one.offset(start[areas[access]], (column, 1), (offset[access], 1))
+            return v.offset(start[areas[access]], (column, 1), (offset[access], 1))
 
-        totals = [
-            _along_row(two, program, pointer, I64(0), in_pairs, width),
-            _along_row(one, program, pointer, in_pairs, width, width),
-        ]
-        for place, (operation, *_) in enumerate(program.instructions, len(program.reads)):
-            if operation in REDUCTIONS:
-                combine = getattr(one, _COMBINE[operation][0])
-                low, high = one.halves(builder.load(totals[0][place]))
-                lanes = combine(combine(low, high), builder.load(totals[1][place]))
-                _write(
-                    one, program, pointer, {place: one.fold(combine, lanes)}, 0, one.first(I64(1))
-                )
+        _along_row(v, program, pointer, width)
 
 
 def _along_row(
-    v: Arithmetic,
-    program: RowProgram,
-    pointer: Callable[[int, Any], Value],
-    start: Value,
-    end: Value,
-    width: Value,
-) -> dict[int, Value]:
-    """Emits the loop over some columns. Returns where each reduction's lanes have been gathered."""
+    v: Arithmetic, program: RowProgram, pointer: Callable[[int, Any], Value], width: Value
+) -> None:
+    """A sum gathers its terms lane by lane, and the lanes are added up at the row's end."""
     builder, totals = v.builder, {}
     for place, (operation, *_) in enumerate(program.instructions, len(program.reads)):
         if operation in REDUCTIONS:
@@ -147,7 +128,7 @@ def _along_row(
         for place, read in enumerate(program.reads)
         if read.is_repeated
     }
-    with cgutils.for_range_slice(builder, start, end, I64(v.lanes)) as (column, _):
+    with cgutils.for_range_slice(builder, I64(0), width, I64(v.lanes)) as (column, _):
         mask = v.first(builder.sub(width, column))
         for place, read in enumerate(program.reads):
             if not read.is_repeated:
@@ -162,7 +143,10 @@ def _along_row(
             else:
                 values[place] = getattr(v, operation)(*(values[operand] for operand in rest))
         _write(v, program, pointer, values, column, mask)
-    return totals
+    for place, lanes in totals.items():
+        combine, _ = _COMBINE[program.instructions[place - len(program.reads)][0]]
+        total = v.fold(getattr(v, combine), builder.load(lanes))
+        _write(v, program, pointer, {place: total}, 0, v.first(I64(1)))
 
 
 def _write(

@@ -21,8 +21,8 @@ I32, I64 = ir.IntType(32), ir.IntType(64)
 class Vectors:
     """NaN and infinity behave as IEEE 754 says. The one liberty is a fused multiply-add."""
 
-    def __init__(self, builder: ir.IRBuilder, bits: int, registers: int = 1) -> None:
-        self.builder, self.bits, self.lanes = builder, bits, registers * VECTOR_BITS // bits
+    def __init__(self, builder: ir.IRBuilder, bits: int) -> None:
+        self.builder, self.bits, self.lanes = builder, bits, VECTOR_BITS // bits
         self.scalar = ir.FloatType() if bits == 32 else ir.DoubleType()
         self.type = ir.VectorType(self.scalar, self.lanes)
         self.integers = ir.VectorType(ir.IntType(bits), self.lanes)
@@ -72,11 +72,6 @@ class Vectors:
 
     def shuffle(self, x: Value, y: Value, lanes: list[int]) -> Value:
         return self.builder.shuffle_vector(x, y, ir.VectorType(I32, len(lanes))(lanes))
-
-    def halves(self, pair: Value) -> tuple[Value, Value]:
-        """The two registers of a value that is twice as wide as these vectors."""
-        low, high = range(self.lanes), range(self.lanes, 2 * self.lanes)
-        return self.shuffle(pair, pair, list(low)), self.shuffle(pair, pair, list(high))
 
     def fold(self, combine: Callable[[Value, Value], Value], x: Value) -> Value:
         """Combine all lanes, and give the result in each."""

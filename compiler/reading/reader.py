@@ -9,8 +9,10 @@ from torch import Tensor
 
 from handgrad.compiler.functions import FUNCTIONS, apply_function, is_random, plain_name
 from handgrad.compiler.graph import Graph, Obstacle, Part, Step
+from handgrad.compiler.reading import moves
 from handgrad.compiler.reading.chance import DRAWS
 from handgrad.compiler.reading.elements import Elements
+from handgrad.compiler.reading.moves import MOVES, SHAPED_AS
 from handgrad.compiler.reading.operations import OPERATIONS
 from handgrad.compiler.reading.sources import Number, Sources, Weight
 from handgrad.compiler.reading.tape import (
@@ -24,22 +26,22 @@ from handgrad.compiler.reading.tape import (
     tensors_in,
 )
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# These only move numbers about, so they are applied to the labels.
-MOVES = _names("""
-    view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as permute t T
-    mT transpose swapaxes movedim getitem narrow select index_select gather chunk unsafe_chunk split
-    split_with_sizes tensor_split unbind cat hstack stack flip roll repeat tile repeat_interleave
-    broadcast_to contiguous clone diagonal
-""")
-CONVERSIONS = _names("to type type_as float double half bfloat16 bool cpu cuda")
+CONVERSIONS = (
+    "to",
+    "type",
+    "type_as",
+    "float",
+    "double",
+    "half",
+    "bfloat16",
+    "bool",
+    "cpu",
+    "cuda",
+)
 FILLINGS = {"zeros": 0.0, "ones": 1.0, "empty": 0.0, "new": 0.0}
 # Where these are None, they change nothing.
-_IDLE_OPTIONS = _names("out dtype generator")
+_IDLE_OPTIONS = ("out", "dtype", "generator")
+_NOT_IN_PLACE = ("__invert__", "__index__", "__int__", "__iter__")
 
 
 class Reader:
@@ -65,8 +67,10 @@ class Reader:
         for note, (file, line) in zip(tape.notes, tape.lines, strict=True):
             try:
                 self._follow(Note(*note))
-            except Obstacle as obstacle:
-                raise Obstacle(f"{obstacle}, in {name_of(note[0])} at {file}:{line}") from None
+            except (Obstacle, TypeError, AttributeError, RuntimeError, IndexError) as error:
+                # torch took these arguments, so any other error means that we cannot.
+                cause = error if isinstance(error, Obstacle) else "uses an unusual form of a call"
+                raise Obstacle(f"{cause}, in {name_of(note[0])} at {file}:{line}") from None
 
         values = [self.elements.by_example(self.labels(place)) for place in results]
         outputs, new = values[:-states], values[-states:]
@@ -79,11 +83,8 @@ class Reader:
         operand = self._operand(place)
         if isinstance(operand, Tensor):
             return operand
-        examples = (
-            self._labels[0]
-            .reshape(self.elements.batch, -1)[:, 0]
-            .view(-1, *[1] * (operand.tensor.dim() - 1))
-        )
+        first_of_x = self._labels[0].reshape(self.elements.batch, -1)[:, 0]
+        examples = first_of_x.view(-1, *[1] * (operand.tensor.dim() - 1))
         return self.elements.each(lambda weight, _: weight, operand, examples)
 
     def depends_on_examples(self, place: int) -> bool:
@@ -101,6 +102,8 @@ class Reader:
             raise Obstacle("uses complex numbers")
         strides = () if place in self._outside else tensor.stride()
         repeated = tuple(axis for axis, stride in enumerate(strides) if stride == 0)
+        if repeated:
+            self.sources.conditions.append(lambda tape: tape.tensors[place].stride() == strides)
         return Weight(place, tensor, repeated, self._fillings.get(place))
 
     def _decoded(self, x: Any) -> Any:
@@ -158,7 +161,7 @@ class Reader:
             return self.elements.noise(name, self._operand(places[0]))
         if name not in DRAWS or "generator" in options:
             raise Obstacle("draws random numbers in a way that cannot be compiled")
-        return _checked_call(DRAWS[name], self.elements, *arguments, **options)
+        return DRAWS[name](self.elements, *arguments, **options)
 
     def _compute(self, note: Note, name: str, arguments: list[Any], options: Any) -> Any:
         plain, elements = plain_name(name), self.elements
@@ -168,13 +171,11 @@ class Reader:
             if isinstance(x, _Unknown):
                 raise Obstacle(f"uses a {x.kind} as an argument")
         if plain in MOVES:
-            return self._move(note.function, plain, arguments, options)
-        if name == "__setitem__":
-            target = elements.labels(arguments[0]).clone()
-            target[self._index(arguments[1])] = elements.labels(arguments[2])
-            return target
+            return moves.move(elements, note.function, plain, *arguments, **options)
+        if plain == "setitem":
+            return moves.set_item(elements, *arguments)
         if plain == "pad":
-            return self._pad(*arguments, **options)
+            return moves.pad(elements, *arguments, **options)
         if plain in CONVERSIONS:
             is_truth = self.tape.tensors[note.results].dtype == torch.bool
             return elements.each(FUNCTIONS["ne"], arguments[0], 0) if is_truth else arguments[0]
@@ -183,41 +184,10 @@ class Reader:
         if plain == "add" and self.tape.tensors[note.results].dtype == torch.bool:
             plain = "or"
         if plain in OPERATIONS:
-            return _checked_call(OPERATIONS[plain], elements, *arguments, **options)
+            return OPERATIONS[plain](elements, *arguments, **options)
         if plain in FUNCTIONS:
             return elements.each(partial(apply_function, plain), *arguments, **options)
         raise Obstacle("uses an operation that the compiler lacks")
-
-    def _move(self, function: Any, name: str, arguments: list[Any], options: Any) -> Any:
-        data, *others = arguments
-        if any(isinstance(x, torch.dtype) for x in others):
-            raise Obstacle("reads a tensor's bits as another dtype")
-        if name in ("view_as", "reshape_as", "expand_as"):
-            others = [self.elements.labels(others[0])]
-        else:
-            others = [self._index(x) for x in others]
-        options = {key: self._index(x) for key, x in options.items()}
-        if isinstance(data, list | tuple):
-            return function([self.elements.labels(x) for x in data], *others, **options)
-        # Labels may be laid out otherwise than the numbers, where only `reshape` is sure to work.
-        function = {"view": Tensor.reshape, "view_as": Tensor.reshape_as}.get(name, function)
-        return function(data, *others, **options)
-
-    def _index(self, x: Any) -> Any:
-        if isinstance(x, Tensor):
-            raise Obstacle("chooses elements by the numbers in a tensor")
-        if isinstance(x, Weight):
-            return self.sources.pinned_index(x)
-        if isinstance(x, Number):
-            raise Obstacle("uses a fraction as an index")
-        if isinstance(x, slice):
-            return slice(*map(self._index, (x.start, x.stop, x.step)))
-        return type(x)(map(self._index, x)) if type(x) in (list, tuple) else x
-
-    def _pad(self, x: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Tensor:
-        if mode != "constant":
-            raise Obstacle("pads with other than a constant")
-        return torch.nn.functional.pad(x, pad, value=int(self.elements.labels(value or 0.0)))
 
     def _without_gradient(self, results: Any, is_in_place: bool) -> list[Tensor]:
         if is_in_place:
@@ -226,9 +196,8 @@ class Reader:
 
     def _assign(self, place: int, labels: Tensor, is_moved: bool) -> None:
         tensor, x = self.tape.tensors[place], self.tape.tensors[0]
-        is_usual = tensor.dtype in (x.dtype, torch.bool) or (
-            self._is_mixed and tensor.is_floating_point()
-        )
+        is_rounded = self._is_mixed and tensor.is_floating_point()
+        is_usual = is_rounded or tensor.dtype in (x.dtype, torch.bool)
         if tensor.device != x.device or not (is_usual or self._holds_truth(labels, tensor)):
             raise Obstacle(f"makes a tensor of dtype {tensor.dtype} on {tensor.device}")
         if place in self._labels:  # the function returned its argument
@@ -266,9 +235,9 @@ class Reader:
             self._assign(place, labels.expand(shape), is_moved=False)
             return
         own = self._labels.get(place)
-        if own is None or reached != sorted(
-            other for other, its in self._labels.items() if _address(its) == _address(own)
-        ):
+        address = None if own is None else _address(own)
+        views = sorted(other for other, its in self._labels.items() if _address(its) == address)
+        if own is None or views != reached:
             raise Obstacle("changes a tensor in place that shares its memory with another")
         own.copy_(labels.reshape(shape).clone())
 
@@ -288,12 +257,8 @@ class Reader:
         self, note: Note, name: str, arguments: list[Any], options: Any, is_in_place: bool
     ) -> None:
         """torch has computed it. What is left is to notice a tensor with one number everywhere."""
-        if (
-            is_in_place
-            and arguments
-            and isinstance(arguments[0], Weight)
-            and not self._only_clamps(note)
-        ):
+        changes_weight = is_in_place and arguments and isinstance(arguments[0], Weight)
+        if changes_weight and not self._only_clamps(note):
             for place in self._check_change(arguments[0].place):
                 self._fillings.pop(place, None)
         kind = name.removeprefix("new_").removesuffix("_like")
@@ -314,20 +279,16 @@ class _Unknown:
 
 
 def _is_in_place(name: str) -> bool:
-    is_operator = name.startswith("__i") and name not in (
-        "__invert__",
-        "__index__",
-        "__int__",
-        "__iter__",
-    )
-    return is_operator or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+    if name.startswith("__"):
+        return name == "__setitem__" or (name.startswith("__i") and name not in _NOT_IN_PLACE)
+    return name.endswith("_")
 
 
 def _reads_examples(name: str, arguments: list[Any], options: dict[str, Any]) -> bool:
     """Some functions take only the shape, dtype or device of a tensor."""
     if name.endswith("_like") or name.startswith("new"):
         arguments = arguments[1:]
-    elif name in CONVERSIONS or name in ("view_as", "reshape_as", "expand_as"):
+    elif name in CONVERSIONS or name in SHAPED_AS:
         arguments, options = arguments[:1], {}
     return any(isinstance(x, Tensor) for x in _flattened([arguments, list(options.values())]))
 
@@ -344,10 +305,3 @@ def _as_list(results: Any) -> list[Tensor]:
 
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
-
-
-def _checked_call(function: Any, *arguments: Any, **options: Any) -> Any:
-    try:
-        return function(*arguments, **options)
-    except (TypeError, AttributeError):
-        raise Obstacle("gives an operation arguments that cannot be compiled") from None
