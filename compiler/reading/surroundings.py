@@ -121,8 +121,10 @@ def _rewinder(generator: Any) -> Callable[[], Any]:
 def _restore_numbers(tensor: Tensor, old: Tensor) -> None:
     if tensor.shape != old.shape:
         tensor.data = old
-    elif not torch.equal(tensor, old):
-        tensor.data.copy_(old)
+    # Comparing would make a GPU wait, so there it is copied back in any case.
+    elif (not tensor.is_cpu and tensor.is_contiguous()) or not torch.equal(tensor, old):
+        with torch.inference_mode():  # in case the tensor was made in that mode
+            tensor.data.copy_(old)
 
 
 def _view(container: Any) -> Iterable[Any]:

@@ -175,7 +175,7 @@ class Recurrent(nn.Module):
         if x.numel() == 0:
             return "the batch is empty"
         where = unsupported(x.device, x.dtype)
-        if not x.is_floating_point() or type(x) not in (Tensor, nn.Parameter):
+        if not where and not (x.is_floating_point() and type(x) in (Tensor, nn.Parameter)):
             where = f"on input that is a {type(x).__name__} of dtype {x.dtype}"
         if where and self.engine == "compiled":
             raise UserError(f"engine='compiled' cannot run {where}. Use engine='auto'")
