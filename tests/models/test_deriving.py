@@ -45,6 +45,19 @@ def test_whole_cells(kind):
     assert_right(backward_source(cell, leaf(5, 3)), cell)
 
 
+def test_a_cell_that_keeps_its_last_input():
+    class Delay(torch.nn.Module):
+        hidden_size = 3
+
+        def forward(self, x, last):
+            return x * last, x
+
+    names, (x, last, d_last, d_output) = {}, leaf(4, 2, 3)
+    exec(backward_source(Delay(), x), names)
+    dx, d_last_prev, _ = names["step_backward"](Delay(), x, last, d_last, d_output)
+    torch.testing.assert_close((dx, d_last_prev), (d_last + d_output * last, d_output * x))
+
+
 def test_the_command(handgrad):
     outcome = handgrad("derive", "plain_cells:Normalised", "--input-size=3", "--hidden-size=8")
     assert "da_f = df * f * (1 - f)" in outcome.out

@@ -27,7 +27,7 @@ class NotedStep(Generic[Kind]):
         before: Any,
         known: Container[int] = (),
     ) -> None:
-        seen: set[int] = set()
+        seen = {id(x_t)}
 
         def distinct(state: Tensor) -> Tensor:
             """The tape must tell a state from another that is the same zeros, and from a weight."""
