@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from handgrad.compiler.graph import Obstacle, Value
+from handgrad.compiler.own_graph import own_graph
 
 Operand = Value | float
 SIMPLE_POWERS = (0.5, 1, 2, 3, 4, 5, 6, 7, 8)
@@ -88,8 +88,7 @@ def clamp(
 @cache
 def _share_at_bound(is_tensor: bool) -> float:
     """How much of the gradient x gets where it equals a bound. Versions of torch differ."""
-    untouched = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-    with torch.inference_mode(False), torch.enable_grad(), untouched:
+    with own_graph():
         x = torch.zeros((), device="cpu", requires_grad=True)
         y = x.clamp(min=x.detach()) if is_tensor else x.clamp(min=0)
         return float(torch.autograd.grad(y, x)[0])

@@ -16,7 +16,6 @@ _OWN: dict[str, Callable[..., Tensor]] = {
     "softplus": lambda x: torch.logaddexp(x, torch.zeros_like(x)),
     "sum": lambda x: x.sum(1, keepdim=True),
     "max": lambda x: x.amax(1, keepdim=True),
-    "join": lambda *pieces: torch.cat(pieces, 1),
 }
 
 

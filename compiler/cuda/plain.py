@@ -128,7 +128,7 @@ class Replayed(Loop):
                 loop(fixed)
                 return fixed
 
-            graph, after, _ = graphs.capture(work)
+            graph, after = graphs.capture(work)
             self._captured[key], self._bytes = (
                 _Captured(graph, before, dict(after)),
                 self._bytes + size,

@@ -182,7 +182,7 @@ class _Loop:
         elif size in self._graphs:
             self._graphs[size].replay()
         else:
-            self._graphs[size], _, _ = graphs.capture(lambda: self._steps(size))
+            self._graphs[size], _ = graphs.capture(lambda: self._steps(size))
 
     def _steps(self, size: int) -> None:
         own, batch = self.own, self.own.steps.batch

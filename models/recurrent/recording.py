@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from handgrad.compiler.own_graph import own_graph
 from handgrad.compiler.steps import Steps
 from handgrad.models.recurrent.engines.call import Operands
-from handgrad.models.recurrent.engines.guard import own_graph
 from handgrad.models.recurrent.equations import Equations
 from handgrad.private_apis.torch_autograd import NO_BACKWARD_PASS, current_backward_pass
 

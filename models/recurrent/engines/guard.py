@@ -1,13 +1,13 @@
 """Examines each version of a cell once, before any engine trusts its `step_backward`."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from handgrad.compiler.own_graph import own_graph
 from handgrad.errors import UserError
 from handgrad.models.recurrent.engines.call import Programs
 from handgrad.models.recurrent.engines.compiled import Recorded, record
@@ -24,14 +24,6 @@ class Verdict(NamedTuple):
     stale: str | None = None  # how step_backward differs from the derivative of step
     programs: Programs | str = ""  # for the compilers, or what they cannot compile
     version: Hashable = None
-
-
-@contextmanager
-def own_graph() -> Iterator[None]:
-    """Record a graph whatever the caller's mode, unseen by hooks such as checkpointing's."""
-    untouched = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-    with torch.inference_mode(False), torch.enable_grad(), untouched:
-        yield
 
 
 def examine(equations: Equations) -> Verdict:

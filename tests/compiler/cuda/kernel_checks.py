@@ -150,7 +150,7 @@ def pretend_capture(work):
         for name, tensor in (work() or {}).items():
             given[name].copy_(tensor)
 
-    return SimpleNamespace(replay=replay), given, given
+    return SimpleNamespace(replay=replay), given
 
 
 @pytest.mark.parametrize(("kind", "options"), [(LSTM, {"proj_size": 3}), (GRU, {})])
